@@ -1,0 +1,50 @@
+"""Inputs for the benchmarks."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks.conftest import DEVICE
+from ppmn_fast import PPMN
+
+GPU = DEVICE.type == "cuda"
+DTYPES = ["bfloat16", "float16"] if GPU else ["bfloat16", "float32"]
+FAST_MODEL = {"backbone": "resnet18", "head": "light", "norm": True, "tied": True, "embedding": True, "dropout": 0.0}
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def placed(thing, dtype):
+    return thing.to(DEVICE, getattr(torch, dtype), memory_format=torch.channels_last)
+
+
+def maps(count, channels, dtype, size=(10, 5)):
+    return placed(torch.randn(count, channels, *size), dtype)
+
+
+def pictures(count):
+    return torch.randint(256, (count, 160, 80, 3), dtype=torch.uint8, device=DEVICE).permute(0, 3, 1, 2)
+
+
+def model(**config):
+    return PPMN(pretrained=False, **config).to(DEVICE, memory_format=torch.channels_last).eval()
+
+
+def calls(functions, *arguments):
+    return [partial(function, *arguments) for function in functions]
+
+
+def with_backward(work, inputs):
+    """The work, and the gradients of `inputs` for a fixed gradient of its result."""
+    kept = []
+
+    def both():
+        out = work()
+        if not kept:
+            kept.append(torch.randn_like(out))
+        return torch.autograd.grad(out, inputs, kept[0])
+
+    return both

@@ -1,0 +1,119 @@
+"""The same work in plain PyTorch: as the paper writes it, as an expert would tune it, and with our algorithm."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ppmn_fast.kernels import spectrum
+from ppmn_fast.ops.color_texture_maps import pixel_channels
+
+
+def histograms_by_bincount(images):
+    """The fastest form found for a CPU."""
+    count, _, height, width = images.shape
+    rows, columns = height // 4 + 1, width // 4 + 1
+    channels = F.pad(pixel_channels(images, 3), (2, 2, 2, 2), value=64)
+    cells = torch.arange(4 * rows)[:, None] // 4 * columns + torch.arange(4 * columns) // 4
+    slots = channels + 65 * (cells + torch.arange(count).view(-1, 1, 1, 1) * rows * columns).int()
+    return _windows(torch.bincount(slots.flatten(), minlength=count * rows * columns * 65).view(count, rows, columns, 65)[..., :64])
+
+
+def histograms_by_comparison(images):
+    """The form that torch.compile fuses best."""
+    channels, each = F.pad(pixel_channels(images, 3).byte(), (2, 2, 2, 2), value=255), torch.arange(64, device=images.device)
+    hits = channels[:, (each // 8).clamp(max=6)] == each[:, None, None]
+    return _windows(hits.unflatten(3, (-1, 4)).unflatten(2, (-1, 4)).sum((3, 5), dtype=torch.int32).permute(0, 2, 3, 1))
+
+
+def _windows(cells):
+    return ((cells[:, 1:, 1:] + cells[:, :-1, 1:] + cells[:, 1:, :-1] + cells[:, :-1, :-1]) / 64).permute(0, 3, 1, 2)
+
+
+def histograms_by_scikit_image(images):
+    from skimage.filters.rank import windowed_histogram
+
+    footprint = torch.ones(8, 8).numpy()
+    return [
+        windowed_histogram((plane - 8 * k).byte().numpy(), footprint, n_bins=8 if k < 6 else 16)[1::4, 1::4]
+        for planes in pixel_channels(images, 3)
+        for k, plane in enumerate(planes)
+    ]
+
+
+def pyramid(x, weights, biases, rates):
+    return torch.cat([F.conv2d(x, w, b, 1, r, r) for w, b, r in zip(weights, biases, rates)], 1)
+
+
+def pool(x, size):
+    return F.max_pool2d(x, size, 2, ceil_mode=True).relu()
+
+
+def head_as_written(head, a, b):
+    """Every pair through the whole head."""
+    pairs = torch.cat([a.repeat_interleave(len(b), 0), b.repeat(len(a), 1, 1, 1)], 1)
+    return pool(head.fuse(pyramid(pairs, *head.branches.arguments()).relu()), head.pool)
+
+
+def project(head, a, b):
+    weights, biases, rates = head.branches.arguments()
+    for_a, for_b = zip(*(w.chunk(2, 1) for w in weights))
+    return pyramid(a, for_a, biases, rates), pyramid(b, for_b, [None] * len(rates), rates)
+
+
+def fuse(a, b, weight, bias, size):
+    """Projected maps to pooled ones, in channels-last throughout."""
+    hidden = (a.permute(0, 2, 3, 1)[:, None] + b.permute(0, 2, 3, 1)).relu().flatten(0, 1).permute(0, 3, 1, 2)
+    return pool(F.conv2d(hidden, weight, bias, padding=weight.shape[2] // 2), size)
+
+
+def head_factored(head, a, b):
+    return fuse(*project(head, a, b), head.fuse.weight, head.fuse.bias, head.pool)
+
+
+class SpectralFusion:
+    """Our transform with no custom kernel. `transform` is the weights' step, which inference takes once."""
+
+    def __init__(self, like):
+        self.into, self.taps, self.out_of = (torch.tensor(t.dense()).to(like) for t in spectrum.form(10, 5, 1)[:3])
+
+    def transform(self, weight):
+        return (self.taps @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(-1, weight.shape[1], len(weight))
+
+    def __call__(self, a, b, weights, bias, size):
+        a, b = (x.flatten(2).permute(2, 0, 1) for x in (a, b))
+        spectra = (self.into @ (a[:, :, None] + b[:, None]).relu().reshape(50, -1)).view(len(weights), -1, a.shape[2])
+        out = (self.out_of @ (spectra @ weights).flatten(1)).view(10, 5, -1, len(bias)).permute(2, 3, 0, 1)
+        return (F.max_pool2d(out.contiguous(memory_format=torch.channels_last), size, 2, ceil_mode=True) + bias[:, None, None]).relu()
+
+
+class Matcher(nn.Module):
+    """A model's layers for each pair, from projected maps to logits [Q, G]."""
+
+    def __init__(self, model, dtype, spectral=False):
+        super().__init__()
+        self.streams = nn.ModuleList(nn.ModuleList(copy.deepcopy([s.matching.fuse, s.fc6])) for s in model.each_stream())
+        self.hidden, self.out = copy.deepcopy([model.classifier.hidden, model.classifier.out])
+        self.to(dtype=dtype, memory_format=torch.channels_last).requires_grad_(False).eval()
+        self.size, self.fuse, self.weights = model.each_stream()[0].matching.pool, fuse, [conv.weight for conv, _ in self.streams]
+        if spectral:
+            self.fuse = SpectralFusion(self.out.weight)
+            self.weights = [self.fuse.transform(weight) for weight in self.weights]
+
+    def forward(self, probes, gallery):
+        parts = []
+        for (conv, fc6), weight, a, b in zip(self.streams, self.weights, probes, gallery):
+            pooled = self.fuse(a, b, weight, conv.bias, self.size).permute(0, 2, 3, 1).flatten(1)
+            parts.append(F.linear(pooled, fc6.weight, fc6.bias).relu())
+        x = torch.cat(parts, 1)
+        for layer in self.hidden:
+            x = F.linear(x, layer.weight, layer.bias).relu()
+        return self.out(x).float().diff().view(len(probes[0]), -1)
+
+
+def in_tiles(matcher, probes, gallery, pairs):
+    """Scores a few probes at a time, in tiles of one shape so that a compiled matcher compiles once."""
+    count = len(probes[0])
+    step = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * len(gallery[0]) <= pairs))
+    return torch.cat([matcher([x[k : k + step] for x in probes], gallery) for k in range(0, count, step)])

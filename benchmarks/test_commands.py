@@ -1,0 +1,70 @@
+"""Indexing, search and start-up, with the fast recipe's model."""
+
+import itertools
+import os
+import subprocess
+import sys
+import timeit
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.cases import FAST_MODEL, long, model, pictures
+from benchmarks.conftest import DEVICE
+from ppmn_fast import Index, update_index
+from ppmn_fast.data.synthetic import draw_person
+from ppmn_fast.devices import pick_dtype
+from ppmn_fast.retrieval.building import records_for
+from ppmn_fast.retrieval.store import LIVE, Store
+
+DTYPE = pick_dtype(DEVICE)
+
+
+def write_pictures(folder, count):
+    folder.mkdir()
+    for person in range(count):
+        draw_person(person, "east", 0).resize((64, 128)).save(folder / f"{person}.jpg")
+    return folder
+
+
+@pytest.mark.parametrize("streams", ["ctm", long("sc,ctm")])
+def test_index(race, tmp_path, streams):
+    count = 3000 if streams == "ctm" else 1500
+    net, folder, names = model(streams=streams.split(","), **FAST_MODEL), write_pictures(tmp_path / "pictures", count), itertools.count()
+    frozen, images = net.freeze(DTYPE), pictures(count // 3)
+    race(
+        "`update_index`, decoding and writing included",
+        f"{count} JPEG files, {streams}",
+        lambda: update_index(net, folder, tmp_path / str(next(names)), DTYPE),
+        {"encoding": 1 / 3},
+        graphs=False,
+        encoding=lambda: frozen.encode(images, "gallery"),
+    )
+
+
+@pytest.mark.parametrize("count", [100_000, long(1_000_000)])
+def test_search(note, tmp_path, count):
+    """Made-up embeddings, and maps in a sparse file."""
+    net, store = model(**FAST_MODEL), Store(tmp_path / "index")
+    update_index(net, write_pictures(tmp_path / "pictures", 1), store.path)
+    records, probe = records_for(net, store), tmp_path / "pictures/0.jpg"
+    os.truncate(records.maps.path, count * records.maps.dtype.itemsize)
+    with records.embeddings.path.open("wb") as file:
+        for _ in range(count // 10_000):
+            file.write(torch.nn.functional.normalize(torch.randn(10_000, 512)).numpy().astype(np.float16).data)
+    with store.connect() as database, database:
+        database.executemany("INSERT INTO pictures VALUES (?, ?, '', ?)", ((row, b"%d.jpg" % row, LIVE) for row in range(1, count)))
+    index = Index(store.path, DEVICE, dtype=DTYPE)
+    seconds = min(timeit.repeat(lambda: index.search(probe), number=1, repeat=5))
+    note(f"One probe against an open index of {count:,}, both streams", f"{1e3 * seconds:.0f} ms")
+    script = "import sys; from ppmn_fast.cli import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    start, printed = timeit.default_timer(), subprocess.check_output([sys.executable, "-c", script, "search", store.path, probe], text=True)
+    peak = int(printed.split("VmHWM:")[1].split()[0]) >> 10
+    note(f"`ppmn search` on that index of {count:,}, start-up included", f"{timeit.default_timer() - start:.1f} s, {peak:,} MB at the peak")
+    records.embeddings.path.unlink()
+
+
+def test_help(note):
+    seconds = min(timeit.repeat(lambda: subprocess.check_output([sys.executable, "-m", "ppmn_fast", "--help"]), number=1, repeat=5))
+    note("`ppmn --help`", f"{1e3 * seconds:.0f} ms")

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from benchmarks import peers
+from benchmarks.cases import DTYPES, GPU, calls, long, maps, placed, with_backward
+from ppmn_fast import PyramidConv2d
+from ppmn_fast.ops.pyramid_conv2d import convolve
+
+PAPER = (512, 256, 256), (1, 2, 3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("pairs", "channels"), [(100, 1024), (800, 512) if GPU else long(20, 512)])
+def test_pyramid_forward_and_backward(race, variants, pairs, channels, dtype):
+    pyramid = placed(PyramidConv2d(2 * channels, *PAPER), dtype)
+    sides = [maps(pairs, channels, dtype).requires_grad_() for _ in range(2)]
+    arguments, inputs = pyramid.branches.arguments(), [*sides, *pyramid.parameters()]
+    forms = calls(variants(lambda a, b: peers.pyramid(torch.cat([a, b], 1), *arguments).relu()), *sides)
+    ours = with_backward(lambda: convolve(sides, *arguments, relu=True), inputs)
+    case = f"{pairs} pairs of 2x{channels}, {dtype}"
+    race("Pyramid, forward and backward", case, ours, tuned=[with_backward(form, inputs) for form in forms])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("images", "channels", "size", "widths", "rates"),
+    [
+        (1, 2048, (10, 5), *PAPER),
+        (7, 1024, (10, 5), *PAPER),
+        (1, 8, (10, 5), (8, 8), (1, 2)),
+        (3, 100, (13, 7), (72, 50), (1, 4)),
+        (48, 200, (7, 7), (96, 96, 96), (1, 2, 3)),
+        (16, 256, (16, 16), (128, 128, 128), (2, 4, 6)),
+        (2, 64, (56, 56), (64, 64), (1, 2)),
+    ],
+)
+def test_auto_on_other_shapes(race, images, channels, size, widths, rates, dtype):
+    auto = placed(PyramidConv2d(channels, widths, rates), dtype)
+    plain, x = PyramidConv2d.from_convs(auto.branches, "reference"), maps(images, channels, dtype, size).requires_grad_()
+    case, inputs = f"{images} of {channels}x{size[0]}x{size[1]}, widths {widths}, {dtype}", [x, *auto.parameters()]
+    forward = [torch.no_grad()(lambda layer=layer: layer(x)) for layer in (auto, plain)]
+    both = [with_backward(lambda layer=layer: layer(x), inputs) for layer in (auto, plain)]
+    race("`PyramidConv2d` on other shapes", f"{case}, forward", forward[0], reference=forward[1])
+    race("`PyramidConv2d` on other shapes", f"{case}, both", both[0], reference=both[1])

@@ -1,0 +1,3 @@
+#include "../bindings.h"
+
+PYBIND11_MODULE(avx2, module) { bind(module); }

@@ -1,0 +1,3 @@
+#include "../bindings.h"
+
+PYBIND11_MODULE(avx512, module) { bind(module); }

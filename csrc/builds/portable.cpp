@@ -1,0 +1,3 @@
+#include "../bindings.h"
+
+PYBIND11_MODULE(portable, module) { bind(module); }

@@ -1,0 +1,89 @@
+// Table-driven sums of matrix products, with bias and ReLU. Python writes the tables, so this one kernel is a
+// convolution, each of its gradients, and a batched product. See ppmn_fast/_C/products.py.
+#pragma once
+
+#include "product.h"
+
+// Row (i, y, x) of a job, x fastest, starts at offset + i * image + y * row + x * column.
+struct Walk {
+  Index offset, image, row, column;
+};
+
+// `source` counts in words and `target` in elements.
+struct Job {
+  Index rows, height, width, columns, bias, first_term, last_term;
+  Walk source, target;
+};
+
+struct Term {
+  Index source, offset, depth, weights, panel_words;
+};
+
+struct Products {
+  const Job* jobs;
+  Index job_count;
+  const Term* terms;
+  std::vector<Address> sources;
+  Index step;
+  const Word* weights;
+  const float* bias;
+  bool relu;
+};
+
+template <class T, class Out>
+void sum_products(const Products& p, Out* out, int threads) {
+  constexpr Index MOST_ROWS = 384;
+  struct Task {
+    const Job* job;
+    Index first_row, rows, first_panel, last_panel;
+  };
+  // Tall tasks reuse weights and wide ones reuse rows, but every thread needs several tasks.
+  std::vector<Task> tasks;
+  for (Index height = MOST_ROWS, width = 16;; width > 1 ? width /= 2 : height /= 2) {
+    tasks.clear();
+    for (const Job* job = p.jobs; job != p.jobs + p.job_count; ++job) {
+      const Index blocks = ceil_div(job->rows, height), panels = ceil_div(job->columns, PANEL);
+      for (Index block = 0, row = 0; block < blocks; ++block) {
+        const Index rows = std::min(ceil_div(job->rows - row, (blocks - block) * TILE_ROWS) * TILE_ROWS, job->rows - row);
+        for (Index panel = 0; panel < panels; panel += width) tasks.push_back({job, row, rows, panel, std::min(panel + width, panels)});
+        row += rows;
+      }
+    }
+    if (threads == 1 || Index(tasks.size()) >= 16 * threads || height <= 48) break;
+  }
+
+  parallel_for(tasks.size(), threads, MOST_ROWS * PANEL * sizeof(float), [&](Index number, void* scratch) {
+    const Task task = tasks[number];
+    const Job job = *task.job;
+    auto* sums = static_cast<float*>(scratch);
+    const Word* rows[MOST_ROWS];
+    Out* targets[MOST_ROWS];
+    Index x = task.first_row % job.width, y = task.first_row / job.width % job.height, i = task.first_row / job.width / job.height;
+    for (Index r = 0; r < task.rows; ++r) {
+      const auto place = [&](const Walk& walk) { return walk.offset + i * walk.image + y * walk.row + x * walk.column; };
+      rows[r] = reinterpret_cast<const Word*>(p.sources[0]) + place(job.source);
+      targets[r] = out + place(job.target);
+      if (++x == job.width) x = 0, ++y;
+      if (y == job.height) y = 0, ++i;
+    }
+    std::vector<Run> runs;
+    for (Index panel = task.first_panel; panel < task.last_panel; ++panel) {
+      runs.clear();
+      for (const Term* term = p.terms + job.first_term; term != p.terms + job.last_term; ++term) {
+        const Index apart = Index(p.sources[term->source] - p.sources[0]) / Index(sizeof(Word));
+        add_runs(runs, apart + term->offset, p.step, term->depth, p.weights + term->weights + panel * term->panel_words);
+      }
+      multiply<T>(rows, task.rows, p.step, runs, sums, runs.empty() ? nullptr : runs[0].weights + p.terms[job.first_term].panel_words);
+
+      const Index column = panel * PANEL, left = job.columns - column;
+      const bool clip = p.relu;
+      Floats bias[PANEL / LANES] = {};
+      for (int c = 0; p.bias && c < PANEL; c += LANES) bias[c / LANES] = load(p.bias + job.bias + column + c, left - c);
+      for (Index r = 0; r < task.rows; ++r)
+        for (int c = 0; c < PANEL; c += LANES) {
+          const Floats value = load(sums + r * PANEL + c) + bias[c / LANES];
+          store(targets[r] + column + c, clip ? relu(value) : value, left - c);
+        }
+    }
+  });
+}

@@ -1,0 +1,105 @@
+"""Which taps of a convolution are real, which positions a pool reads, and which maps make a pair."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise, product
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Region(NamedTuple):
+    """A rectangle of map positions."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    @property
+    def area(self) -> int:
+        return self.height * self.width
+
+
+class Tap(NamedTuple):
+    number: int
+    dy: int
+    dx: int
+
+    def reach(self, height: int, width: int) -> Region:
+        """The positions from which this tap lands inside the map."""
+        return Region(max(-self.dy, 0), max(-self.dx, 0), max(height - abs(self.dy), 0), max(width - abs(self.dx), 0))
+
+
+class Branch(NamedTuple):
+    """A `size` x `size` convolution that fills output channels `start` to `start + width`."""
+
+    rate: int
+    size: int
+    start: int
+    width: int
+
+    @property
+    def channels(self) -> slice:
+        return slice(self.start, self.start + self.width)
+
+    def taps(self) -> list[Tap]:
+        steps = [self.rate * (step - self.size // 2) for step in range(self.size)]
+        return [Tap(number, dy, dx) for number, (dy, dx) in enumerate(product(steps, steps))]
+
+    def taps_inside(self, region: Region, height: int, width: int) -> list[Tap]:
+        return [tap for tap in self.taps() if 0 <= region.top + tap.dy < height and 0 <= region.left + tap.dx < width]
+
+    def real_taps(self, height: int, width: int) -> int:
+        """Products for each map, padding left out: 364 of 450 for rate 1 on 10x5."""
+        return sum(tap.reach(height, width).area for tap in self.taps())
+
+
+def branches_of(weights: Sequence[Tensor], rates: Sequence[int]) -> tuple[Branch, ...]:
+    starts = accumulate((weight.shape[0] for weight in weights), initial=0)
+    return tuple(Branch(rate, w.shape[2], start, w.shape[0]) for w, rate, start in zip(weights, rates, starts))
+
+
+def regions(branches: Sequence[Branch], height: int, width: int) -> Iterator[Region]:
+    """Cuts the map so that each tap is real for a whole region or for none of it."""
+    shifts = {abs(tap.dx) for branch in branches for tap in branch.taps()}
+
+    def spans(length: int) -> list[tuple[int, int]]:
+        return list(pairwise(sorted({cut for shift in shifts if shift < length for cut in (shift, length - shift)})))
+
+    for (top, bottom), (left, right) in product(spans(height), spans(width)):
+        yield Region(top, left, bottom - top, right - left)
+
+
+class Pooling(NamedTuple):
+    """Max-pooling with stride 2 in ceil mode, from `height` x `width` to `rows` x `columns`."""
+
+    height: int
+    width: int
+    size: int
+    rows: int
+    columns: int
+
+    @classmethod
+    def of(cls, height: int, width: int, size: int) -> "Pooling":
+        rows, columns = (min((max(n - size, 0) + 1) // 2, (n - 1) // 2) + 1 for n in (height, width))
+        return cls(height, width, size, rows, columns)
+
+    @property
+    def cells(self) -> int:
+        return self.rows * self.columns
+
+
+class Pairs(NamedTuple):
+    """Pair n is relu(a[probes[n]] + b[gallery[n]]). Maps are contiguous [images, positions, channels]."""
+
+    a: Tensor
+    b: Tensor
+    probes: Tensor
+    gallery: Tensor
+
+    @property
+    def total(self) -> int:
+        return len(self.probes)
+
+    def part(self, which: slice) -> "Pairs":
+        return self._replace(probes=self.probes[which], gallery=self.gallery[which])

@@ -1,0 +1,187 @@
+"""The steps of a spectral convolution in Triton. Maps and spectra are [images, positions, channels].
+
+A transform is one small dense product on the tensor cores, so these kernels are bound by memory. cuBLAS does the
+products between them.
+"""
+
+# ruff: noqa: ANN001, ANN202  (Triton reads annotations as its own types)
+# mypy: disable-error-code="no-untyped-def"
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ppmn_fast.kernels.geometry import Pairs, Pooling
+from ppmn_fast.kernels.launching import launch, padded, table
+from ppmn_fast.kernels.pairs import compete, hidden, pool_constants, relu, store_pooled, unpooled
+from ppmn_fast.kernels.pyramid_conv2d import pack_weights
+from ppmn_fast.kernels.spectrum import Transform, cost
+
+RUN = tl.constexpr(8)  # images that share one load of the matrix
+MOST_POSITIONS, MOST_PRODUCTS = 64, 256  # what a dense transform can hold in registers
+
+
+def spectral_cost(images: int, height: int, width: int, rate: int, sizes: tuple[int, int], half: bool, reused: bool) -> float:
+    """Time for each image, in units of one tap of the direct form, for a card that does 300 operations a byte."""
+    products, _ = cost(height, width, rate)
+    # In float32 cuBLAS is exact by default where cuDNN uses TF32, which is several times faster.
+    if not half or height * width > MOST_POSITIONS or products > MOST_PRODUCTS:
+        return math.inf
+    weights = 300 if reused else 600
+    return products * (1 + weights / images) + 300 * products * sum(1 / size for size in sizes)
+
+
+@triton.jit
+def _block(count, CHANNELS: tl.constexpr, BLOCK: tl.constexpr):
+    """This program's first and last image, and its channels."""
+    BLOCKS: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
+    first = (tl.program_id(0) // BLOCKS).to(tl.int64) * RUN
+    return first, tl.minimum(first + RUN, count), tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def _matrix(matrix, M: tl.constexpr, K: tl.constexpr):
+    return tl.load(matrix + tl.arange(0, M)[:, None] * K + tl.arange(0, K)[None, :])
+
+
+@triton.jit
+def _grid(channels, STRIDE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, CHANNELS: tl.constexpr):
+    """Offsets and mask of [positions, channels] within one image."""
+    positions = tl.arange(0, PADDED)[:, None]
+    return positions * STRIDE + channels[None, :], (positions < SIZE) & (channels < CHANNELS)[None, :]
+
+
+@triton.jit(do_not_specialize=["count"])
+def _transform(
+    x, out, bias, matrix, count,
+    X_IMAGE: tl.constexpr, X_POSITION: tl.constexpr, OUT_IMAGE: tl.constexpr, OUT_POSITION: tl.constexpr,
+    RELU: tl.constexpr, ACCUMULATE: tl.constexpr,
+    CHANNELS: tl.constexpr, FROM: tl.constexpr, TO: tl.constexpr, M: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    first, last, channels = _block(count, CHANNELS, BLOCK)
+    reads, readable = _grid(channels, X_POSITION, FROM, K, CHANNELS)
+    writes, writable = _grid(channels, OUT_POSITION, TO, M, CHANNELS)
+    matrix = _matrix(matrix, M, K)
+    for image in range(first, last):
+        y = tl.dot(matrix, tl.load(x + image * X_IMAGE + reads, readable, 0.0), input_precision="ieee")
+        if bias is not None:
+            y += tl.load(bias + channels, channels < CHANNELS, 0.0)[None, :]
+        if ACCUMULATE:
+            y += tl.load(out + image * OUT_IMAGE + writes, writable, 0.0)
+        tl.store(out + image * OUT_IMAGE + writes, relu(y) if RELU else y, writable)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["probes", "gallery"])
+def _transform_pairs(
+    a, b, probes, gallery, out, matrix, count,
+    CHANNELS: tl.constexpr, FROM: tl.constexpr, TO: tl.constexpr, M: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    first, last, channels = _block(count, CHANNELS, BLOCK)
+    reads, readable = _grid(channels, CHANNELS, FROM, K, CHANNELS)
+    writes, writable = _grid(channels, CHANNELS, TO, M, CHANNELS)
+    matrix = _matrix(matrix, M, K)
+    for pair in range(first, last):
+        i, j = tl.load(probes + pair) * (FROM * CHANNELS), tl.load(gallery + pair) * (FROM * CHANNELS)
+        y = tl.dot(matrix, hidden(a + i + reads, b + j + reads, readable), input_precision="ieee")
+        tl.store(out + pair * (TO * CHANNELS) + writes, y, writable)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _transform_pool(
+    x, bias, out, winners, matrix, count, PLACES: tl.constexpr,
+    CHANNELS: tl.constexpr, FROM: tl.constexpr, TO: tl.constexpr, M: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """`matrix` is [PLACES, cells, frequencies]: the rows for one place of every window, so the pool is elementwise."""
+    first, last, channels = _block(count, CHANNELS, BLOCK)
+    reads, readable = _grid(channels, CHANNELS, FROM, K, CHANNELS)
+    writes, writable = _grid(channels, CHANNELS, TO, M, CHANNELS)
+    shift = tl.load(bias + channels, channels < CHANNELS, 0.0)[None, :]
+    for pair in range(first, last):
+        spectrum = tl.load(x + pair * (FROM * CHANNELS) + reads, readable, 0.0)
+        best, winner = tl.full((M, BLOCK), float("-inf"), tl.float32), tl.zeros((M, BLOCK), tl.int32)
+        for place in range(PLACES):
+            y = tl.dot(_matrix(matrix + place * M * K, M, K), spectrum, input_precision="ieee")
+            best, winner = compete(best, winner, y, place)
+        store_pooled(out, winners, pair * (TO * CHANNELS) + writes, best + shift, winner, writable)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _transform_unpool(
+    grad, winners, out, matrix, count,
+    H: tl.constexpr, W: tl.constexpr, POOL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    CHANNELS: tl.constexpr, FROM: tl.constexpr, TO: tl.constexpr, M: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    first, last, channels = _block(count, CHANNELS, BLOCK)
+    writes, writable = _grid(channels, CHANNELS, TO, M, CHANNELS)
+    matrix = _matrix(matrix, M, K)
+    for pair in range(first, last):
+        x = unpooled(grad, winners, pair, tl.arange(0, K), channels, CHANNELS, H, W, POOL, ROWS, COLUMNS)
+        tl.store(out + pair * (TO * CHANNELS) + writes, tl.dot(matrix, x, input_precision="ieee"), writable)
+
+
+@cache
+def _dense(matrix: Transform, pooling: Pooling | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The matrix, padded for tl.dot. With `pooling`, its rows for each place; a window past the edge repeats the edge."""
+    dense = matrix.dense()
+    if pooling is not None:
+        height, width, size, rows, columns = pooling
+        dy, dx, row, column = np.indices((size, size, rows, columns)).reshape(4, size * size, -1)
+        dense = dense[np.minimum(2 * row + dy, height - 1) * width + np.minimum(2 * column + dx, width - 1)]
+    margins = [(0, 0)] * (dense.ndim - 2) + [(0, padded(side) - side) for side in dense.shape[-2:]]
+    return table(np.pad(dense, margins).tolist(), device, dtype)
+
+
+def _launch(kernel: Any, matrix: Tensor, positions: int, out: Tensor, *tensors: Tensor | None, **constants: Any) -> None:
+    count, rows, channels = out.shape
+    m, k = matrix.shape[-2:]
+    block = min(padded(channels), (16384 if matrix.itemsize == 2 else 4096) // max(m, k, 128))
+    grid = triton.cdiv(count, RUN.value) * triton.cdiv(channels, block)
+    sizes = {"CHANNELS": channels, "FROM": positions, "TO": rows, "M": m, "K": k, "BLOCK": block}
+    launch(kernel, (grid,), *tensors, matrix, count, **sizes, **constants, num_warps=8, num_stages=2)
+
+
+def transform(
+    matrix: Transform, x: Tensor, out: Tensor, bias: Tensor | None = None, relu: bool = False, accumulate: bool = False
+) -> None:
+    strides = dict(zip(("X_IMAGE", "X_POSITION", "OUT_IMAGE", "OUT_POSITION"), (*x.stride()[:2], *out.stride()[:2])))
+    dense = _dense(matrix, None, x.dtype, x.device)
+    _launch(_transform, dense, x.shape[1], out, x, out, bias, **strides, RELU=relu, ACCUMULATE=accumulate)
+
+
+def transform_pairs(matrix: Transform, pairs: Pairs, out: Tensor) -> None:
+    _launch(_transform_pairs, _dense(matrix, None, out.dtype, out.device), pairs.a.shape[1], out, *pairs, out)
+
+
+def transform_pool(
+    matrix: Transform, x: Tensor, bias: Tensor, pooling: Pooling, out: Tensor, winners: Tensor | None
+) -> None:
+    dense = _dense(matrix, pooling, x.dtype, x.device)
+    _launch(_transform_pool, dense, x.shape[1], out, x, bias, out, winners, PLACES=len(dense))
+
+
+def transform_unpool(matrix: Transform, grad: Tensor, winners: Tensor, pooling: Pooling, out: Tensor) -> None:
+    dense, positions = _dense(matrix, None, out.dtype, out.device), pooling.height * pooling.width
+    _launch(_transform_unpool, dense, positions, out, grad, winners, out, **pool_constants(pooling))
+
+
+def weight_spectrum(matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
+    """[frequencies, inputs, outputs], as a view that cuBLAS reads in place."""
+    taps = pack_weights([weight], dtype)
+    out = taps.new_empty(len(taps), matrix.rows, taps.shape[2])
+    transform(matrix, taps, out)
+    return out.permute((1, 0, 2) if transposed else (1, 2, 0))
+
+
+def multiply(spectrum: Tensor, weights: Tensor, out: Tensor) -> None:
+    """out[:, f] = spectrum[:, f] @ weights[f]"""
+    torch.bmm(spectrum.transpose(0, 1), weights, out=out.transpose(0, 1))
+
+
+def correlate(grad: Tensor, spectrum: Tensor, out: Tensor) -> None:
+    """out[:, f] = grad[:, f].T @ spectrum[:, f]"""
+    torch.bmm(grad.permute(1, 2, 0), spectrum.transpose(0, 1), out=out.transpose(0, 1))

@@ -1,0 +1,1 @@
+"""C++ kernels for the CPU: one extension for each instruction set, and their launchers."""

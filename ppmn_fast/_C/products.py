@@ -1,0 +1,110 @@
+"""Packing, and the tables that drive csrc/sum_products.h. Depths and source offsets count 32-bit words."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppmn_fast._C.library import address, empty, launch
+
+PANEL = 64
+
+
+class Walk(NamedTuple):
+    """Row (i, y, x) of a job starts at offset + i * image + y * row + x * column."""
+
+    offset: int
+    image: int
+    row: int = 0
+    column: int = 0
+
+
+class Term(NamedTuple):
+    """`depth` words of each row of a source, from `offset` on, times the packed matrix at `weights`."""
+
+    source: int
+    offset: int
+    depth: int
+    weights: int
+    panel_words: int
+
+
+class Job(NamedTuple):
+    """A [rows, columns] sum of terms. Its rows sweep a `height` x `width` rectangle of each image."""
+
+    rows: int
+    columns: int
+    source: Walk
+    target: Walk
+    terms: list[Term]
+    height: int = 1
+    width: int = 1
+    bias: int = 0
+
+
+class Plan:
+    """Jobs as the arrays that C++ reads, longest first. `step` is the distance between a row's words."""
+
+    def __init__(self, jobs: Iterable[Job], step: int = 1) -> None:
+        table: list[tuple[int, ...]] = []
+        terms: list[Term] = []
+        for job in sorted(jobs, key=lambda job: -job.rows * sum(term.depth for term in job.terms)):
+            span = len(terms), len(terms) + len(job.terms)
+            table.append((job.rows, job.height, job.width, job.columns, job.bias, *span, *job.source, *job.target))
+            terms += job.terms
+        self.jobs, self.terms, self.step = np.array(table, np.int64), np.array(terms, np.int64), step
+
+    def run(
+        self, sources: Sequence[Tensor], packed: Tensor, out: Tensor, bias: Tensor | None = None, relu: bool = False
+    ) -> Tensor:
+        tables = self.jobs.ctypes.data, len(self.jobs), self.terms.ctypes.data
+        operands = [source.data_ptr() for source in sources], self.step, packed.data_ptr()
+        result = out.data_ptr(), out.dtype == torch.float32
+        launch("sum_products", packed.dtype, *tables, *operands, address(bias), relu, *result)
+        return out
+
+
+def words(count: int, dtype: torch.dtype) -> int:
+    return -(-count * dtype.itemsize // 4)
+
+
+def panels(columns: int) -> int:
+    return -(-columns // PANEL)
+
+
+def packed_words(depth: int, columns: int, dtype: torch.dtype) -> int:
+    return panels(columns) * words(depth, dtype) * PANEL
+
+
+def pack_into(out: Tensor, matrices: Tensor, matrix_words: int, panel_words: int) -> None:
+    """Packs [count, depth, columns] in out's dtype."""
+    if matrices.dtype != out.dtype:
+        matrices = matrices.float()
+    matrix_stride, depth_stride, column_stride = matrices.stride()
+    if not (column_stride == 1 or depth_stride == 1 or (matrix_stride == 1 and depth_stride == len(matrices))):
+        matrices = torch.empty_like(matrices, memory_format=torch.contiguous_format).copy_(matrices)
+    layout = matrices.data_ptr(), *matrices.shape, *matrices.stride()
+    launch("pack", out.dtype, layout, matrices.dtype == torch.float32, out.data_ptr(), matrix_words, panel_words)
+
+
+def pack_weights(weights: Sequence[Tensor], dtype: torch.dtype, transposed: bool = False) -> Tensor:
+    """nn.Conv2d weights as [weight][tap][panel][depth][PANEL]; `transposed` swaps inputs and outputs."""
+    stacks = [weight.flatten(2).permute((2, 0, 1) if transposed else (2, 1, 0)) for weight in weights]
+    tap_words = [packed_words(stack.shape[1], stack.shape[2], dtype) for stack in stacks]
+    sizes = [len(stack) * size * 4 // dtype.itemsize for stack, size in zip(stacks, tap_words)]
+    packed = empty(weights[0], sum(sizes), dtype=dtype)
+    for part, stack, size in zip(packed.split(sizes), stacks, tap_words):
+        pack_into(part, stack, size, words(stack.shape[1], dtype) * PANEL)
+    return packed
+
+
+def pack_batch(maps: Sequence[Tensor]) -> Tensor:
+    """Each [images, positions, channels] as [panel][position][images][PANEL], for sums over the images."""
+    images, positions, channels = maps[0].shape
+    lines = words(images, maps[0].dtype) * PANEL
+    packed = empty(maps[0], len(maps), panels(channels) * positions * lines * 4 // maps[0].itemsize)
+    for part, x in zip(packed, maps):
+        pack_into(part, x.transpose(0, 1), lines, positions * lines)
+    return packed

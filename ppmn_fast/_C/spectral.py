@@ -1,0 +1,114 @@
+"""The steps of a spectral convolution on the CPU. Maps and spectra are [images, positions, channels]."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppmn_fast._C.library import address, described, empty, launch, maps
+from ppmn_fast._C.products import PANEL, Job, Plan, Term, Walk, pack_batch, pack_weights, packed_words, words
+from ppmn_fast.kernels.geometry import Pairs, Pooling
+from ppmn_fast.kernels.spectrum import Transform, cost
+
+
+def spectral_cost(images: int, height: int, width: int, rate: int, sizes: tuple[int, int], half: bool, reused: bool) -> float:
+    """Time for each image, in units of one tap of the direct form. The constants are fitted to measurements."""
+    products, transform = cost(height, width, rate)
+    speed = 2 if half else 1
+    weights = (4 if reused else 24) * speed
+    return products * (1 + weights / images) + 2.5 * speed * transform * sum(1 / size for size in sizes)
+
+
+@lru_cache(maxsize=256)
+def _entries(matrix: Transform) -> np.ndarray:
+    entries: list[tuple[int, float]] = []
+    for stage in matrix.stages:
+        entries.append((len(stage), 0))
+        for row in stage:
+            used = np.flatnonzero(np.abs(row) > 1e-12)
+            entries += [(len(used), 0), *zip(used, row[used])]
+    return np.array(entries, "i4,f4")
+
+
+def _launch(kernel: str, dtype: torch.dtype, matrix: Transform, *arguments: object) -> None:
+    entries = _entries(matrix)
+    chain = entries.ctypes.data, len(matrix.stages), max(max(stage.shape) for stage in matrix.stages)
+    launch(kernel, dtype, chain, *arguments)
+
+
+def transform(
+    matrix: Transform, x: Tensor, out: Tensor, bias: Tensor | None = None, relu: bool = False, accumulate: bool = False
+) -> None:
+    _launch("transform", x.dtype, matrix, maps(x), maps(out), address(bias), relu, accumulate, out.dtype == torch.float32)
+
+
+def transform_pairs(matrix: Transform, pairs: Pairs, out: Tensor) -> None:
+    _launch("transform_pairs", out.dtype, matrix, described(pairs), maps(out))
+
+
+def transform_pool(
+    matrix: Transform, x: Tensor, bias: Tensor, pooling: Pooling, out: Tensor, winners: Tensor | None
+) -> None:
+    _launch("transform_pool", x.dtype, matrix, maps(x), bias.data_ptr(), pooling, maps(out), maps(winners))
+
+
+def transform_unpool(matrix: Transform, grad: Tensor, winners: Tensor, pooling: Pooling, out: Tensor) -> None:
+    _launch("transform_unpool", out.dtype, matrix, maps(grad), maps(winners), pooling, maps(out))
+
+
+def add_pair_grads(pairs: Pairs, grad: Tensor, a_grad: Tensor, b_grad: Tensor) -> None:
+    launch("add_pair_grads", grad.dtype, described(pairs), maps(grad), maps(a_grad), maps(b_grad))
+
+
+def weight_spectrum(matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
+    # The transform mixes taps and nothing else, so it can run on weights that are already packed.
+    taps = pack_weights([weight], dtype, transposed).view(9, -1)
+    out = empty(taps, matrix.rows, taps.shape[1])
+    run = np.gcd(taps.shape[1], 2048).item()
+    transform(matrix, taps.view(9, -1, run).transpose(0, 1), out.view(matrix.rows, -1, run).transpose(0, 1))
+    return out
+
+
+@lru_cache(maxsize=256)
+def _multiply_plan(shape: torch.Size, columns: int, dtype: torch.dtype) -> Plan:
+    images, products, channels = shape
+    depth, matrix_words = words(channels, dtype), packed_words(channels, columns, dtype)
+    return Plan(
+        Job(
+            images,
+            columns,
+            Walk(f * depth, products * depth),
+            Walk(f * columns, products * columns),
+            [Term(0, 0, depth, f * matrix_words, depth * PANEL)],
+        )
+        for f in range(products)
+    )
+
+
+def multiply(spectrum: Tensor, weights: Tensor, out: Tensor) -> None:
+    """out[:, f] = spectrum[:, f] @ weights[f]"""
+    _multiply_plan(spectrum.shape, out.shape[2], spectrum.dtype).run([spectrum], weights, out)
+
+
+@lru_cache(maxsize=256)
+def _correlate_plan(shape: torch.Size, depth: int) -> Plan:
+    outputs, products, channels = shape
+    panel_words, row_size = products * depth * PANEL, products * channels
+    jobs = (
+        Job(
+            outputs,
+            channels,
+            Walk(f * depth * PANEL, panel_words, column=1),
+            Walk(f * channels, PANEL * row_size, column=row_size),
+            [Term(0, 0, depth, f * depth * PANEL, panel_words)],
+            width=PANEL,
+        )
+        for f in range(products)
+    )
+    return Plan(jobs, step=PANEL)
+
+
+def correlate(grad: Tensor, spectrum: Tensor, out: Tensor) -> None:
+    """out[:, f] = grad[:, f].T @ spectrum[:, f]"""
+    _correlate_plan(out.shape, words(len(grad), grad.dtype)).run([pack_batch([grad])], pack_batch([spectrum]), out)

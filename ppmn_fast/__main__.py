@@ -1,0 +1,5 @@
+import sys
+
+from ppmn_fast.cli import main
+
+sys.exit(main())

@@ -1,0 +1,26 @@
+"""The `ppmn` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from ppmn_fast.cli.parser import parser
+from ppmn_fast.cli.text import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(parser().parse_args(arguments))
+    try:
+        from ppmn_fast.cli import commands  # after parsing, so that --help does not wait for torch
+
+        return commands.run(**options)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        print(f"ppmn: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        advice = {"train": "; go on with --resume", "reproduce": "; run it again to go on", "index": "; run it again to go on"}
+        print(f"\nppmn: interrupted{advice.get(options['command'], '')}", file=sys.stderr)
+        return 130

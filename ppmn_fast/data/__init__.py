@@ -1,0 +1,1 @@
+"""Pictures, the benchmarks and their protocols, and users' own sets."""

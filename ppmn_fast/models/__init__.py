@@ -1,0 +1,1 @@
+"""MC-PPMN, its trunks, and its form for inference."""

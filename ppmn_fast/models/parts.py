@@ -1,0 +1,78 @@
+"""The layers that MC-PPMN is assembled from."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ppmn_fast.kernels.geometry import Pooling
+from ppmn_fast.models.trunks import Trunk
+from ppmn_fast.nn.layers import Linear, initialise_for_relu
+from ppmn_fast.nn.pyramid_matching import PyramidMatching
+from ppmn_fast.picture_size import MAP_HEIGHT, MAP_WIDTH
+
+HIDDEN = 1024
+EMBEDDING = 512
+STRIPES = 5
+HEADS: dict[str, dict[str, Any]] = {
+    "paper": {"widths": (512, 256, 256), "fused_channels": 1024, "fusion_kernel": 3, "pool": 3},
+    "light": {"widths": (256, 128, 128), "fused_channels": 256, "fusion_kernel": 1, "pool": 2},
+}
+
+
+def flat(maps: Tensor) -> Tensor:
+    """[..., C, H, W] in the order that fc6 reads: by position, which is how the kernels write it."""
+    return maps.movedim(-3, -1).flatten(-3)
+
+
+class Stream(nn.Module):
+    def __init__(self, trunk: Trunk, head: str, rates: Sequence[int], norm: bool, tied: bool, backend: str) -> None:
+        super().__init__()
+        self.trunk = trunk
+        self.matching = PyramidMatching(trunk.channels, rates=rates, norm=norm, tied=tied, backend=backend, **HEADS[head])
+        self.pooling = Pooling.of(MAP_HEIGHT, MAP_WIDTH, self.matching.pool)
+        self.fc6 = Linear(self.pooling.cells * self.matching.fuse.out_channels, HIDDEN, backend)
+        if not norm:
+            initialise_for_relu([*self.matching.modules(), self.fc6])
+        # A pair that starts as a difference of its maps skips the long plateau of a random start.
+        for weight in [] if tied else self.matching.branches.arguments()[0]:
+            for_a, for_b = weight.detach().chunk(2, 1)
+            for_b.copy_(-for_a)
+
+
+class Classifier(nn.Module):
+    """From the streams' fc6 outputs to two logits; class 1 is "same person"."""
+
+    def __init__(self, streams: int, dropout: float, backend: str) -> None:
+        super().__init__()
+        sizes = [streams * HIDDEN] + [HIDDEN] * min(streams, 2)
+        self.hidden = nn.ModuleList(Linear(inputs, outputs, backend) for inputs, outputs in pairwise(sizes))
+        self.dropout, self.out = nn.Dropout(dropout), nn.Linear(HIDDEN, 2)
+        initialise_for_relu(self.hidden)
+
+    def forward(self, features: Sequence[Tensor]) -> Tensor:
+        x = torch.cat(list(features), 1)
+        for layer in self.hidden:
+            x = layer(self.dropout(x), relu=True)
+        return self.out(self.dropout(x))
+
+
+def stripes(maps: Sequence[Tensor]) -> Tensor:
+    """Each map's means over horizontal stripes, joined."""
+    return torch.cat([x.permute(0, 2, 3, 1).unflatten(1, (STRIPES, -1)).mean((2, 3)).flatten(1) for x in maps], 1)
+
+
+class Embedding(nn.Module):
+    def __init__(self, channels: int, backend: str) -> None:
+        super().__init__()
+        self.linear, self.norm = Linear(STRIPES * channels, EMBEDDING, backend, bias=False), nn.BatchNorm1d(EMBEDDING)
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        return self.norm(self.linear(stripes(maps)))
+
+
+def unit(embeddings: Tensor) -> Tensor:
+    return F.normalize(embeddings.float(), dim=1)

@@ -1,0 +1,55 @@
+"""The habits of nn.Conv2d that every op keeps: its checks, its autocast rule and its memory formats."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+
+def check_maps(name: str, x: Tensor, channels: int | None = None) -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor [N, C, H, W], not {getattr(x, 'dtype', type(x))}")
+    if x.dim() != 4 or 0 in x.shape[1:] or (channels is not None and x.shape[1] != channels):
+        raise ValueError(f"{name} must have the shape [N, {channels or 'C'}, H, W], not {list(x.shape)}")
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if autocast and x.dtype != torch.float64 else x.dtype
+
+
+def common_dtype(x: Tensor, others: Sequence[Tensor]) -> torch.dtype:
+    """The dtype that nn.Conv2d would compute these in."""
+    dtype = working_dtype(x)
+    for other in others:
+        if other.device != x.device:
+            raise ValueError(f"the input is on {x.device} but another tensor is on {other.device}; move them to one device")
+        if not other.is_floating_point() or working_dtype(other) != dtype:
+            raise TypeError(f"the input is {x.dtype} but another tensor is {other.dtype}; cast them or use autocast")
+    return dtype
+
+
+def to_nhwc(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.permute(0, 2, 3, 1).to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def in_format_of(out: Tensor, *inputs: Tensor) -> Tensor:
+    """Channels-last if any input is, as nn.Conv2d's output; otherwise contiguous, so that `.view` works."""
+    channels_last = any(x.stride(1) == 1 and not x.is_contiguous() for x in inputs)
+    return out.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise RuntimeError("the ppmn_fast kernels have no second derivative; pass backend='reference'")
+
+
+def trial_results(
+    function: Callable[..., Tensor], shapes: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
+    """A function's value and gradients on fixed, mostly positive tensors of these shapes."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [(torch.rand(*shape, generator=generator) - 0.25).to(device, dtype).requires_grad_() for shape in shapes]
+    out = function(*inputs)
+    grad = torch.rand(out.shape, generator=generator).to(out)
+    return [out.detach(), *torch.autograd.grad(out, inputs, grad)]

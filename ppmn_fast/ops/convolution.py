@@ -1,0 +1,105 @@
+"""Runs a pyramid on a back end's kernels, each branch in its cheaper form. Maps are contiguous [N, H, W, C]."""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ppmn_fast.kernels import spectrum
+from ppmn_fast.kernels.geometry import Branch, branches_of
+from ppmn_fast.ops import spectral
+
+KEPT_SPECTRUM_BYTES = 64 << 20  # a larger one is cheaper to make again than to hold
+
+
+class Convolution:
+    """Weights that are packed or transformed on first use. It lives for one call, unless `frozen`."""
+
+    def __init__(
+        self,
+        kernels: ModuleType,
+        weights: Sequence[Tensor],
+        rates: Sequence[int],
+        dtype: torch.dtype,
+        algorithm: str = "auto",
+        frozen: bool = False,
+    ) -> None:
+        self.kernels, self.dtype, self.algorithm, self.frozen = kernels, dtype, algorithm, frozen
+        self.weights = dict(zip(branches_of(weights, rates), weights))
+        self.channels, self.outputs = weights[0].shape[1], sum(len(weight) for weight in weights)
+        self._packed: dict[tuple[Branch, ...], Tensor] = {}
+        self._spectra: dict[tuple[Branch, spectrum.Transform], Tensor] = {}
+
+    def _keeps(self, branch: Branch, products: int) -> bool:
+        return self.frozen and products * self.channels * branch.width * self.dtype.itemsize <= KEPT_SPECTRUM_BYTES
+
+    def _split(self, x: Tensor) -> tuple[tuple[Branch, ...], list[Branch]]:
+        """The direct branches and the spectral ones."""
+        images, height, width, _ = x.shape
+        shape = images, height, width, self.channels
+
+        def pays(branch: Branch) -> bool:
+            reused = self._keeps(branch, spectrum.cost(height, width, branch.rate)[0])
+            return spectral.pays(self.kernels, branch, shape, self.dtype, self.algorithm, reused)
+
+        transformed = [branch for branch in self.weights if pays(branch)]
+        return tuple(branch for branch in self.weights if branch not in transformed), transformed
+
+    def _spectrum(self, branch: Branch, matrix: spectrum.Transform) -> Tensor:
+        weights = self._spectra.get((branch, matrix))
+        if weights is None:
+            weights = self.kernels.weight_spectrum(matrix, self.weights[branch], self.dtype)
+            if self._keeps(branch, matrix.rows):
+                self._spectra[branch, matrix] = weights
+        return weights
+
+    def forward(self, sources: Sequence[Tensor], bias: Tensor | None, relu: bool) -> Tensor:
+        """The pyramid of the sources, which count as joined on channels. `bias` is float32."""
+        kernels, (images, height, width, _) = self.kernels, sources[0].shape
+        out = kernels.empty(sources[0], images, height, width, self.outputs)
+        if not images:
+            return out
+        direct, transformed = self._split(sources[0])
+        if direct:
+            if direct not in self._packed:
+                self._packed[direct] = kernels.pack_weights([self.weights[branch] for branch in direct], self.dtype)
+            kernels.convolve(sources, self._packed[direct], direct, bias, relu, out)
+        for branch in transformed:
+            form = spectrum.form(height, width, branch.rate)
+            weights, shift = self._spectrum(branch, form.weight), None if bias is None else bias[branch.channels]
+            for tile in spectral.tiles(images, form, self.channels + branch.width, self.dtype):
+                product = spectral.multiplied(kernels, self._input_spectrum(form, sources, tile), weights, branch.width)
+                kernels.transform(form.output, product, out.flatten(1, 2)[tile, :, branch.channels], shift, relu)
+        return out
+
+    def _input_spectrum(self, form: spectrum.Form, sources: Sequence[Tensor], tile: slice) -> Tensor:
+        parts = [source[tile].flatten(1, 2) for source in sources]
+        out = self.kernels.empty(parts[0], len(parts[0]), form.input.rows, self.channels)
+        for part, target in zip(parts, out.chunk(len(parts), 2)):
+            self.kernels.transform(form.input, part, target)
+        return out
+
+    def backward(self, grad: Tensor, sources: Sequence[Tensor], x_grad: Tensor | None, w_grad: Tensor | None) -> None:
+        """Fills the gradients that are given: [N, H, W, channels] and [outputs, taps, channels]."""
+        kernels, (images, height, width, _) = self.kernels, grad.shape
+        direct, transformed = self._split(grad)
+        if direct and x_grad is not None:
+            packed = kernels.pack_weights([self.weights[branch] for branch in direct], self.dtype, transposed=True)
+            kernels.input_grad(grad, packed, direct, x_grad)
+        if direct and w_grad is not None:
+            kernels.weight_grad(grad, sources, direct, w_grad)
+        for done, branch in enumerate(transformed, len(direct)):
+            form = spectrum.form(height, width, branch.rate)
+            if x_grad is not None:
+                weights = kernels.weight_spectrum(form.weight, self.weights[branch], self.dtype, transposed=True)
+            if w_grad is not None:
+                w_grad[branch.channels].zero_()
+            for tile in spectral.tiles(images, form, self.channels + branch.width, self.dtype):
+                part = spectral.transformed(kernels, form.output_grad, grad.flatten(1, 2)[tile, :, branch.channels])
+                if x_grad is not None:
+                    product = spectral.multiplied(kernels, part, weights, self.channels)
+                    kernels.transform(form.input_grad, product, x_grad.flatten(1, 2)[tile], accumulate=done > 0)
+                if w_grad is not None:
+                    x = self._input_spectrum(form, sources, tile)
+                    spectral.add_weight_grad(kernels, form, part, x, w_grad[branch.channels])

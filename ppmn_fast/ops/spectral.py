@@ -1,0 +1,50 @@
+"""The steps of a spectral convolution that are the same on every back end. See kernels/spectrum.py."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ppmn_fast.kernels import spectrum
+from ppmn_fast.kernels.geometry import Branch
+from ppmn_fast.kernels.spectrum import Form, Transform
+
+ALGORITHMS = ("auto", "direct", "spectral")
+TILE_BYTES = 256 << 20  # for a tile's input and output spectra together
+
+
+def pays(
+    kernels: ModuleType, branch: Branch, shape: tuple[int, ...], dtype: torch.dtype, algorithm: str, reused: bool = False
+) -> bool:
+    """Whether a branch takes the spectral form on [N, H, W, C]; `reused` if its weights are transformed already."""
+    if branch.size != 3 or algorithm != "auto":
+        return branch.size == 3 and algorithm == "spectral"
+    images, height, width, channels = shape
+    cost = kernels.spectral_cost(images, height, width, branch.rate, (channels, branch.width), dtype.itemsize == 2, reused)
+    return cost < 0.85 * branch.real_taps(height, width)
+
+
+def tiles(images: int, form: spectrum.Form, channels: int, dtype: torch.dtype) -> list[slice]:
+    """Equal parts of a batch whose spectra, of `channels` in all, fit the budget."""
+    parts = -(-images * form.input.rows * channels * dtype.itemsize // TILE_BYTES)
+    size = -(-images // parts)
+    return [slice(start, start + size) for start in range(0, images, size)]
+
+
+def transformed(kernels: ModuleType, matrix: Transform, x: Tensor) -> Tensor:
+    out = kernels.empty(x, len(x), matrix.rows, x.shape[2])
+    kernels.transform(matrix, x, out)
+    return out
+
+
+def multiplied(kernels: ModuleType, x: Tensor, weights: Tensor, columns: int) -> Tensor:
+    out = kernels.empty(x, *x.shape[:2], columns)
+    kernels.multiply(x, weights, out)
+    return out
+
+
+def add_weight_grad(kernels: ModuleType, form: Form, grad: Tensor, x: Tensor, out: Tensor) -> None:
+    """From the spectra of the output's gradient and of the input, adds to `out`, [outputs, 9, channels]."""
+    product = kernels.empty(x, grad.shape[2], *x.shape[1:])
+    kernels.correlate(grad, x, product)
+    kernels.transform(form.weight_grad, product, out, accumulate=True)

@@ -1,0 +1,1 @@
+"""Evaluation, indexes, search, explanation and export."""

@@ -1,0 +1,1 @@
+"""Recipes, and runs that survive a kill."""

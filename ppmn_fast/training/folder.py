@@ -1,0 +1,108 @@
+"""A run's folder: its settings, log, plot, checkpoint and model."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ppmn_fast.files import PathLike, check_version, load_tensors, replacing, save_tensors, write_json
+from ppmn_fast.models.ppmn import MODEL_FILE, PPMN, restored
+
+FORMAT_VERSION = 1
+Log = list[dict[str, Any]]
+
+
+class Checkpoint(NamedTuple):
+    """`step` steps of stage number `stage` are done."""
+
+    stage: int
+    step: int
+    log: Log
+    model: PPMN
+    extras: dict[str, Tensor]
+    optimizers: dict[str, Tensor]
+
+    def restore_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        for key, value in self.optimizers.items():
+            number, place, name = key.split(".")
+            weight = _weights(optimizers[int(number)])[int(place)]
+            # Fused optimisers need their state in the weight's memory format, which the file does not keep.
+            state = torch.empty_like(weight).copy_(value) if value.shape == weight.shape else value.to(weight.device, copy=True)
+            optimizers[int(number)].state[weight][name] = state
+
+
+def _weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.model, self.settings, self.checkpoint, self.log = (
+            self.path / name for name in (MODEL_FILE, "settings.json", "checkpoint.safetensors", "log.jsonl")
+        )
+
+    def read_settings(self) -> dict[str, Any]:
+        stored = json.loads(self.settings.read_text())
+        check_version(self.settings, "run", stored.get("format_version"), FORMAT_VERSION)
+        return stored
+
+    def write_settings(self, settings: dict[str, Any], facts: dict[str, Any]) -> None:
+        write_json(self.settings, {"format_version": FORMAT_VERSION, "settings": settings, "facts": facts})
+
+    def remove_leftovers(self) -> None:
+        for temporary in self.path.glob(".[0-9]*.*.safetensors"):
+            temporary.unlink()
+
+    def write_log(self, log: Log) -> None:
+        with replacing(self.log) as temporary:
+            temporary.write_text("".join(json.dumps(entry) + "\n" for entry in log))
+
+    def read_log(self) -> Log:
+        return [json.loads(line) for line in self.log.read_text().splitlines()]
+
+    def write_checkpoint(
+        self, stage: int, step: int, log: Log, model: PPMN, extras: nn.Module, optimizers: Sequence[Optimizer]
+    ) -> None:
+        weights, header = model.stored()
+        states = {
+            f"{number}.{place}.{name}": value
+            for number, optimizer in enumerate(optimizers)
+            for place, weight in enumerate(_weights(optimizer))
+            for name, value in optimizer.state.get(weight, {}).items()
+        }
+        parts = {"model": weights, "extras": extras.state_dict(), "optimizers": states}
+        tensors = {f"{part}/{key}": value for part, values in parts.items() for key, value in values.items()}
+        save_tensors(self.checkpoint, "checkpoint", FORMAT_VERSION, tensors, {"stage": stage, "step": step, "log": log, "model": header})
+        self.write_log(log)
+
+    def read_checkpoint(self, backend: str) -> Checkpoint:
+        tensors, header = load_tensors(self.checkpoint, "checkpoint", FORMAT_VERSION)
+        weights, extras, states = (
+            {key.split("/")[1]: value for key, value in tensors.items() if key.startswith(f"{part}/")}
+            for part in ("model", "extras", "optimizers")
+        )
+        model = restored(weights, header["model"], backend, self.checkpoint)
+        return Checkpoint(header["stage"], header["step"], header["log"], model, extras, states)
+
+    def write_plot(self, log: Log) -> None:
+        from matplotlib.figure import Figure  # slow to import
+
+        figure = Figure((10, 4), layout="constrained")
+        losses, scores = figure.subplots(1, 2)
+        for stage in dict.fromkeys(entry["stage"] for entry in log):
+            entries = [entry for entry in log if entry["stage"] == stage]
+            if points := [(entry["step"], entry["loss"]) for entry in entries if "loss" in entry]:
+                losses.plot(*zip(*points), label=stage)
+            for by in ("matcher", "embedding", "both"):
+                if points := [(e["step"], e["rank1"][by]) for e in entries if by in e.get("rank1", ())]:
+                    scores.plot(*zip(*points), marker="o", label=f"{stage}: {by}")
+        for axes, label in ((losses, "training loss"), (scores, "validation rank-1 (%)")):
+            axes.set(xlabel="step", ylabel=label)
+            axes.legend()
+        with replacing(self.path / "log.png") as temporary:
+            figure.savefig(temporary, dpi=100)

@@ -1,0 +1,78 @@
+"""Every setting of the recipes. The command line is made from this, so it must not import torch."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def setting(default: Any, meaning: str, kind: Any = None, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
+    return field(default=default, metadata={"help": meaning, "type": kind or type(default), "range": (low, high), "choices": choices})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What both recipes take. None stands for a value that depends on the data, the device or `init`."""
+
+    recipe: str = setting("fast", "ours, or the paper's", choices=("fast", "paper"))
+    streams: str = setting(None, "sc, ctm or sc,ctm (default: both)", str)
+    head: str = setting(None, "(default: light in the fast recipe, else paper)", str, choices=("paper", "light"))
+    backbone: str = setting(None, "googlenet or a timm model (default: resnet18.a1_in1k in the fast recipe, else googlenet)", str)
+    backbone_weights: str = setting(None, "a file of its ImageNet weights, in place of the download", str)
+    rates: str = setting(None, "the pyramid's three dilation rates (default: 1,2,3)", str)
+    radius: int = setting(None, "the SILTP radius (default: 3)", int, 1)
+    dropout: float = setting(None, "after each hidden FC layer (default: 0 in the fast recipe, else 0.4)", float, 0, 0.99)
+    init: str = setting(None, "a model to fine-tune", str)
+    steps: int = setting(None, "in all; the paper's stages shrink in proportion (default: by the data and the recipe)", int, 1)
+    seed: int = setting(0, "of the initial weights, the sampling and the augmentation", high=2**32)
+    precision: str = setting("auto", "auto is bf16 where the device computes in it", choices=("auto", "bf16", "fp32"))
+
+    def __post_init__(self) -> None:
+        for one in fields(self):
+            value, (low, high), choices = getattr(self, one.name), one.metadata["range"], one.metadata["choices"]
+            if value is not None and choices and value not in choices:
+                raise ValueError(f"{one.name} must be one of {', '.join(choices)}, not {value!r}")
+            if isinstance(value, int | float) and not low <= value <= high:
+                raise ValueError(f"{one.name} must be at least {low}{f' and at most {high}' * (high < math.inf)}, not {value}")
+
+
+@dataclass(frozen=True)
+class FastSettings(Settings):
+    people: int = setting(32, "in a step, with two pictures each", low=2)
+    rivals: int = setting(31, "wrong pairs that the matcher scores for each person; people - 1 is all pairs", low=1)
+    learning_rate: float = setting(2e-3, "at its peak")
+    weight_decay: float = setting(0.05, "of the weight matrices")
+    identity_weight: float = setting(1.0, "of the embedding's losses")
+    matcher_weight: float = setting(1.0, "of the matcher's loss; 0 trains the embedding alone")
+    erase: float = setting(0.5, "the share of pictures with a rectangle erased", high=1)
+    jitter: float = setting(0.0, "the largest change of brightness", high=1)
+
+
+@dataclass(frozen=True)
+class PaperSettings(Settings):
+    sc_pairs: int = setting(100, "in an SC step", low=3)
+    ctm_pairs: int = setting(800, "in a CTM step", low=3)
+    fusion_pairs: int = setting(150, "in a fusion step", low=3)
+    sc_rate: float = setting(0.01, "SC's base learning rate")
+    ctm_rate: float = setting(0.1, "CTM's base learning rate")
+    fusion_rate: float = setting(1e-4, "the fusion's base learning rate")
+    momentum: float = setting(0.9, "of SGD", high=1)
+    weight_decay: float = setting(2e-4, "of every weight")
+    power: float = setting(0.5, "of the polynomial schedule")
+    shift_rows: int = setting(8, "the largest vertical shift", high=80)
+    shift_columns: int = setting(4, "the largest horizontal shift", high=40)
+    retraining: float = setting(0.25, "steps on hard negatives, as a share of the stream's; 0 leaves the mining out")
+    retraining_rate: float = setting(0.1, "their learning rate, as a share of the stream's")
+    candidates: int = setting(250, "other people's pictures scored for each anchor", low=1)
+    hard_negatives: int = setting(50, "the best-scored of those that are kept", low=1)
+    random_negatives: int = setting(12, "added for each anchor")
+    positives: int = setting(33, "added for each anchor", low=1)
+
+
+RECIPES: dict[str, type[Settings]] = {"fast": FastSettings, "paper": PaperSettings}
+
+
+def settings_from(given: dict[str, Any]) -> Settings:
+    recipe = Settings(given.get("recipe", "fast")).recipe
+    if foreign := sorted(set(given) - {one.name for one in fields(RECIPES[recipe])}):
+        raise ValueError(f"the {recipe} recipe has no setting {', '.join(foreign)}")
+    return RECIPES[recipe](**given)

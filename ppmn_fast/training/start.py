@@ -1,0 +1,64 @@
+"""From what a user asked for to complete settings, and to the model that a run starts from."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ppmn_fast.data.dataset import Dataset
+from ppmn_fast.devices import pick_dtype
+from ppmn_fast.models.ppmn import PPMN, load
+from ppmn_fast.retrieval.evaluation import refuse_seen
+from ppmn_fast.training import fast, paper
+from ppmn_fast.training.settings import Settings
+
+ARCHITECTURE = ("streams", "head", "backbone", "rates", "radius")
+MODELS: dict[str, dict[str, Any]] = {
+    "fast": {"head": "light", "backbone": "resnet18.a1_in1k", "norm": True, "tied": True, "embedding": True, "dropout": 0.0},
+    "paper": {"head": "paper", "backbone": "googlenet", "embedding": False, "dropout": 0.4},
+}
+MODELS["fast"].update(fast.X.get("model", {}))
+
+
+def normalised(given: dict[str, Any]) -> dict[str, Any]:
+    """Settings as a run stores them, so that equal ones compare equal."""
+    plain = {key: value for key, value in given.items() if value is not None}
+    for key in plain.keys() & {"streams", "rates"}:
+        parts = plain[key].replace(" ", "").split(",") if isinstance(plain[key], str) else list(map(str, plain[key]))
+        plain[key] = ",".join(sorted(parts, reverse=True) if key == "streams" else parts)
+    return plain | {key: str(plain[key]) for key in plain.keys() & {"init", "backbone_weights"}}
+
+
+def initial_model(settings: Settings, dataset: Dataset, backend: str) -> PPMN:
+    asked = {key: value for key in (*ARCHITECTURE, "dropout") if (value := getattr(settings, key)) is not None}
+    if "streams" in asked:
+        asked["streams"] = asked["streams"].split(",")
+    if "rates" in asked:
+        if not asked["rates"].replace(",", "").isdigit():
+            raise ValueError(f"rates must be three positive integers such as 1,2,3, not {asked['rates']!r}")
+        asked["rates"] = [int(rate) for rate in asked["rates"].split(",")]
+    defaults = MODELS[settings.recipe]
+    if settings.init is None:
+        model = PPMN(**defaults | asked, pretrained=settings.backbone_weights or True, backend=backend)
+    else:
+        parent = load(settings.init)
+        refuse_seen(parent.seen, dataset)
+        if clashes := [f"{key}={parent.config[key]}" for key in ARCHITECTURE if asked.get(key, parent.config[key]) != parent.config[key]]:
+            raise ValueError(f"{settings.init} has {', '.join(clashes)}; with init, leave those settings out")
+        config = parent.config | {"embedding": defaults["embedding"], "dropout": asked.get("dropout", defaults["dropout"])}
+        model = PPMN(**config, pretrained=False, backend=backend)
+        # Only the embedding can differ, where one recipe continues from the other.
+        model.load_state_dict({k: v for k, v in parent.state_dict().items() if k != "score_weights"}, strict=False)
+        model.seen = parent.seen
+    rows = [dataset.train, *dataset.validation[:2]]
+    for some in rows:
+        model.seen = model.seen.plus(dataset.source, dataset.split, dataset.names(some), dataset.fingerprints[some])
+    return model
+
+
+def completed(settings: Settings, model: PPMN, dataset: Dataset, device: torch.device) -> Settings:
+    """The settings with every open choice made."""
+    steps = fast.default_steps(dataset) if settings.recipe == "fast" else paper.default_steps(model.config["streams"])
+    precision = "bf16" if pick_dtype(device, settings.precision) == torch.bfloat16 else "fp32"
+    chosen = normalised({key: model.config[key] for key in (*ARCHITECTURE, "dropout")})
+    return replace(settings, **chosen, steps=settings.steps or steps, precision=precision)

@@ -1,0 +1,111 @@
+"""The choice of back end, and the kernels at the edges of a process and of 32 bits."""
+
+import multiprocessing
+
+import pytest
+import torch
+
+from ppmn_fast import PyramidConv2d, PyramidMatching, last_backends
+from ppmn_fast.functional import color_texture_maps
+from ppmn_fast.ops import backends
+from ppmn_fast.ops.fuse_pairs import fuse_pairs
+from tests.checks import pictures, plain_head, plain_histograms, python
+
+DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("op", backends.OPS)
+def test_trials_pass(op, dtype):
+    assert backends.trial_failure(op, "cpp", torch.device("cpu"), dtype) is None
+
+
+@pytest.mark.parametrize(("trial", "reason"), [(lambda ours: 1.0 + ours, "off by 100"), (lambda ours: 1 / (not ours), "ZeroDivision")])
+def test_auto_passes_over_a_gpu_kernel_that_fails_its_trial(monkeypatch, trial, reason):
+    op = backends.Op(("triton",), lambda backend, *_: [torch.tensor(trial(backend == "triton"))])
+    monkeypatch.setitem(backends.OPS, reason, op)
+    monkeypatch.setattr(backends, "obstacle", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    with pytest.warns(UserWarning, match=reason):
+        assert backends.choose(reason, "auto", torch.device("cuda", 0), torch.float16) == "reference"
+
+
+def test_auto_takes_the_reference_where_no_kernel_can_run():
+    head, a = PyramidMatching(32, (64,), (1,), 64).double(), torch.randn(2, 32, 10, 5).double()
+    torch.testing.assert_close(head(a, a), plain_head(head, a, a))
+    assert last_backends()["fuse_pairs"] == last_backends()["pyramid_conv2d"] == "reference"
+
+
+def test_import_and_info_work_without_triton_or_cupy():
+    script = "import sys; sys.modules.update(triton=None, cupy=None); from ppmn_fast.cli import main; main(['info'])"
+    printed = python("-c", script).stdout
+    assert all(text in printed for text in ("pip install triton", "pip install cupy-cuda", "cpp        works"))
+
+
+def _in_child(images, results):
+    results.put(color_texture_maps(images, backend="cpp").numpy())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_works_after_a_fork():
+    images, fork = pictures(4), multiprocessing.get_context("fork")
+    expected, results = color_texture_maps(images, backend="cpp"), fork.Queue()  # the parent's threads now exist
+    fork.Process(target=_in_child, args=(images, results), daemon=True).start()
+    assert torch.equal(torch.from_numpy(results.get(timeout=30)), expected)
+    workers = torch.utils.data.DataLoader(
+        images, 4, num_workers=1, timeout=30, multiprocessing_context=fork, collate_fn=lambda x: color_texture_maps(torch.stack(x))
+    )
+    assert torch.equal(next(iter(workers)), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_histograms_past_2_to_the_31_elements(device):
+    image = pictures(1).to(device)
+    maps = color_texture_maps(image.expand(42_000, -1, -1, -1), dtype=torch.bfloat16)
+    assert maps.numel() > 2**31
+    assert torch.equal(maps[-1:].double().cpu(), plain_histograms(image))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [1, 3])
+@torch.no_grad()
+def test_pairs_past_65535_and_maps_past_2_to_the_31_elements(device, size):
+    backend = "cpp" if device == "cpu" else "triton"
+    # Pages that are never touched take no memory.
+    b = torch.empty(2**31 // 64 + 300, 2, 2, 16, device=device).permute(0, 3, 1, 2)
+    b[-300:] = torch.randn(300, 16, 2, 2)
+    a, weight, bias = (torch.randn(shape, device=device) for shape in [(220, 16, 2, 2), (16, 16, size, size), (16,)])
+    i, j = torch.cartesian_prod(torch.arange(220), torch.arange(len(b) - 300, len(b))).to(device).T
+    ours = fuse_pairs(a, b, (i, j), weight, bias, 2, backend=backend, algorithm="spectral")
+    plain = fuse_pairs(a, b[-300:], None, weight, bias, 2, backend="reference")
+    assert len(ours) > 65_535
+    assert (ours - plain).abs().max() < (1e-4 if device == "cpu" else 0.1)
+
+
+@needs_gpu
+@torch.no_grad()
+def test_pyramid_past_2_to_the_31_elements():
+    pyramid = PyramidConv2d(2048, (64,), (1,), "triton").cuda().half()
+    x = torch.randn(21_000, 10, 5, 2048, device="cuda", dtype=torch.float16).permute(0, 3, 1, 2)
+    torch.testing.assert_close(pyramid(x)[-2:], pyramid.branches[0](x[-2:]), rtol=0, atol=0.01)
+
+
+@needs_gpu
+@torch.no_grad()
+def test_the_last_device_a_side_stream_and_graph_replay():
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    head = PyramidMatching(64, (64, 64), (1, 2), 64, 1, 2, backend="triton").to(device).half()
+    images, graph, stream = pictures(3).to(device), torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+
+    def work():
+        maps = color_texture_maps(images, dtype=torch.float16, backend="cupy")[..., :10, :5]
+        return maps, head(maps, maps)
+
+    maps, out = work()  # while device 0 is current
+    torch.testing.assert_close(out, plain_head(head, maps, maps), rtol=0, atol=0.01)
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream):
+        maps, out = work()
+    images.copy_(pictures(3, seed=1))
+    graph.replay()
+    assert torch.equal(maps.double().cpu(), plain_histograms(images)[..., :10, :5])
+    torch.testing.assert_close(out, plain_head(head, maps, maps), rtol=0, atol=0.01)

@@ -1,0 +1,118 @@
+import json
+import math
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from ppmn_fast import load
+from ppmn_fast.cli import demo, main
+from ppmn_fast.retrieval.drawing import influence
+from ppmn_fast.training import reproduce
+from tests.checks import pictures, python
+
+
+@pytest.fixture
+def ppmn(capsys):
+    def call(*arguments, status=0):
+        assert main([*map(str, arguments), "--device", "cpu"]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return call
+
+
+def test_help_does_not_load_torch():
+    result = python("-X", "importtime", "-m", "ppmn_fast", "train", "--help")
+    assert "--hard-negatives" in result.stdout
+    assert "torch" not in result.stderr
+
+
+def test_train_and_evaluate_keep_to_the_models_split(ppmn, people, tmp_path):
+    ppmn("train", "folder", "--data", people, "--out", tmp_path, "--streams", "ctm", "--steps", 2, "--people", 4, "--split", 3)
+    ppmn("train", "folder", "--data", people, "--out", tmp_path, "--resume")
+    result = json.loads(ppmn("evaluate", tmp_path / "model.safetensors", "folder", "--data", people, "--json", "--shortlist", 5))
+    assert set(result) == {"rank1", "rank5", "rank10", "mAP", "cmc", "queries", "gallery", "skipped", "protocol"}
+    assert "split 3" in result["protocol"]
+    assert "its own split is 3" in ppmn("evaluate", tmp_path, "folder", "--data", people, "--split", 0, status=1)
+
+
+def test_index_search_and_compare(ppmn, run, people, tmp_path):
+    gallery, index, probe = shutil.copytree(people / "0001", tmp_path / "gallery"), tmp_path / "index", people / "0001/east/0.png"
+    shutil.copy(people / "0002/west/0.png", gallery / "\x1b[31mred.png")
+    (gallery / "empty.jpg").touch()
+    assert "empty.jpg" in ppmn("index", run, gallery, "--out", index, status=3)
+
+    (found,) = json.loads(ppmn("search", index, probe, "--top", 3, "--json", "--picture", tmp_path / "found.png"))
+    assert (found["probe"], len(found["matches"])) == (str(probe), 3)
+    assert Image.open(tmp_path / "found.png").size == (4 * 86 + 6, 188)
+    assert ppmn("search", index, probe, "--shortlist", 0).endswith("\\x1b[31mred.png\n")
+    assert "nobody" in ppmn("search", index, probe, "--threshold", 1000)
+
+    best = found["matches"][0]
+    result = json.loads(ppmn("compare", run, probe, best["path"], "--json", "--picture", tmp_path / "why.png"))
+    assert result["score"] == pytest.approx(best["score"], abs=0.1)
+    assert result["probability"] == pytest.approx(1 / (1 + math.exp(-result["score"])))
+    assert (tmp_path / "why.png").exists()
+    assert "overwrite" in ppmn("compare", run, probe, probe, "--picture", probe, status=1)
+
+
+def test_only_regions_that_hold_something_have_influence(run):
+    pair = pictures(2)
+    pair[0, :, :80] = 114
+    values = influence(load(run).freeze(), pair).abs()
+    assert values[0, :4].max() < 1e-3 < values[0, 5:].mean()
+    assert values.shape == torch.Size([2, 10, 5])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train viper --data {tmp} --out {tmp}/run",
+        "train folder --data {people} --out {tmp}/run --streams rgb",
+        "train folder --data {people} --out {tmp}/run --backbone-weights {tmp}/none",
+        "train folder --data {people} --out {tmp}/run --init {run} --head paper",
+        "evaluate {tmp}/none folder --data {people}",
+        "evaluate {run} folder --data {people} --backend cupy",
+        "evaluate {run} folder --data {people} --shortlist 0",
+        "index {run} {tmp} --out {tmp}/index",
+        "search {tmp} probe.png",
+        "compare {run} {run}/log.jsonl {tmp}/none.png",
+    ],
+)
+def test_an_expected_error_is_one_line(ppmn, run, people, tmp_path, line):
+    message = ppmn(*line.format(tmp=tmp_path, run=run, people=people).split(), status=1)
+    assert message.startswith("ppmn: ")
+    assert message.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_reproduce_goes_on_where_it_stopped(ppmn, people, tmp_path, monkeypatch):
+    monkeypatch.setitem(reproduce.PAPER, "folder", {"ctm": (1.5, 2, 3)})
+    command = "reproduce", "folder", "--data", people, "--out", tmp_path
+    ppmn(*command, "--splits", 1, "--streams", "ctm", "--steps", 2, "--people", 4)
+    first = (tmp_path / "split-0/model.safetensors").stat().st_mtime_ns
+    printed, report = ppmn(*command, "--splits", 2), json.loads((tmp_path / "results.json").read_text())
+    assert (tmp_path / "split-0/model.safetensors").stat().st_mtime_ns == first
+    assert report["mean"]["rank1"] == pytest.approx(sum(split["rank1"] for split in report["splits"]) / 2)
+    assert "| The paper (ctm) | 1.50 |" in printed
+    assert (tmp_path / "results.md").read_text() in printed
+    assert Image.open(tmp_path / "cmc.png").width > 0
+
+
+def test_demo(ppmn, tmp_path, monkeypatch):
+    for name, value in {"PEOPLE": 30, "STRANGERS": 5, "STEPS": 5}.items():
+        monkeypatch.setattr(demo, name, value)
+    assert "On 6 unseen people" in ppmn("demo", "--out", tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["matches.png"]
+
+
+@pytest.mark.parametrize(("script", "expected"), [("train_and_search.py", "best match"), ("drop_in.py", "the same result: True")])
+def test_examples(script, expected, people, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script, str(people), str(tmp_path), "3"])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / script), run_name="__main__")
+    assert expected in capsys.readouterr().out

@@ -1,0 +1,111 @@
+"""The benchmarks' loaders, on made-up pictures in their layouts."""
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+
+from ppmn_fast import open_dataset
+from ppmn_fast.cli.parser import DATASETS
+from ppmn_fast.data import cache
+from ppmn_fast.data.dataset import shuffled
+from ppmn_fast.data.datasets import BENCHMARKS
+
+FILES = {
+    "viper": [f"VIPeR/cam_{c}/{3 * p:03d}_{a}.bmp" for p in range(40) for c, a in (("a", 45), ("b", 180))],
+    "cuhk01-100": [f"CUHK01/campus/{p:04d}00{k}.png" for p in range(1, 131) for k in range(1, 5)],
+    "prid450s": [f"prid_450s/cam_{c}/{kind}_{p:04d}.png" for p in range(1, 41) for c in "ab" for kind in ("img", "man")],
+    "ilids": [f"i-LIDS_Pedestrian/Persons/{p:04d}{k:03d}.jpg" for p in range(1, 42) for k in range(1, 4)],
+    "prid2011": [f"prid_2011/single_shot/cam_{c}/person_{p:04d}.png" for c, n in (("a", 205), ("b", 230)) for p in range(1, n + 1)],
+    "market1501": [
+        f"Market-1501-v15.09.15/{part}/{person}_c{camera}s1_000151_01.jpg"
+        for part, people, cameras in [
+            ("bounding_box_train", [f"{p:04d}" for p in range(2, 42, 2)], (1, 2, 3)),
+            ("query", ["0001", "0003"], (1, 2)),
+            ("bounding_box_test", ["-1", "0000", "0001", "0003"], (1, 2, 3)),
+            ("gt_bbox", ["0001"], (1,)),
+        ]
+        for person in people
+        for camera in cameras
+    ],
+}
+# Training people, validation people, test probes, test gallery.
+COUNTS = {
+    "viper": (18, 2, 20, 20),
+    "cuhk01-100": (27, 3, 200, 200),
+    "prid450s": (18, 2, 20, 20),
+    "ilids": (18, 2, 40, 20),
+    "prid2011": (90, 10, 100, 130),
+    "market1501": (18, 2, 4, 9),
+}
+
+
+def write(folder, name):
+    for path in (folder / file for file in FILES[name]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 8)).save(path)
+        (path.parent / f"._{path.name}").touch()
+        (path.parent / "Thumbs.db").touch()
+    return folder / FILES[name][0].split("/")[0]
+
+
+def parts(dataset):
+    return dataset.names(dataset.train), dataset.names(*dataset.validation[:2]), dataset.names(*dataset.test[:2])
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_protocol(tmp_path, name):
+    download = write(tmp_path, name)
+    dataset = open_dataset(name, download)
+    train, validation, test = parts(dataset)
+    assert (len(train), len(validation), len(dataset.test.probes), len(dataset.test.gallery)) == COUNTS[name]
+    assert len({*train, *validation, *test}) == len(train + validation + test)
+    assert parts(open_dataset(name, tmp_path)) == parts(dataset) != parts(open_dataset(name, download, 1))
+    if name not in ("ilids", "market1501"):
+        assert (set(dataset.cameras[dataset.test.probes]), set(dataset.cameras[dataset.test.gallery])) == ({0}, {1})
+
+
+@pytest.mark.parametrize("name", ["cuhk03-labeled", "cuhk03-detected"])
+def test_cuhk03(tmp_path, name):
+    with h5py.File(tmp_path / "cuhk-03.mat", "w", userblock_size=512) as mat:
+
+        def cell(array, dtype=None):
+            return mat.create_dataset(f"#{len(mat)}", data=np.array(array, dtype).T).ref
+
+        def crop(pair, row, slot):
+            return cell([0, 0], "u8") if slot == 4 else cell(np.full((9 + slot, 5, 3), (pair, row, slot)), "u1")
+
+        pairs = [cell([[crop(pair, row, slot) for slot in range(10)] for row in range(1, 5)], h5py.ref_dtype) for pair in range(1, 6)]
+        mat[name.split("-")[1]] = np.array([pairs], h5py.ref_dtype)
+        mat["testsets"] = np.array([[cell([[1, 2], [3, 4], [2, 1]], "f8")]], h5py.ref_dtype)
+    dataset = open_dataset(name, tmp_path)
+    assert [len(people) for people in parts(dataset)] == [7, 2, 3]
+    probes = {tuple(pixel) for pixel in dataset.pictures(dataset.test.probes)[:, :, 0, 0].tolist()}
+    assert probes == {(*person, slot) for person in [(1, 2), (3, 4), (2, 1)] for slot in range(4)}
+    with pytest.raises(ValueError, match="splits 0 to 0"):
+        open_dataset(name, tmp_path, 1)
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_a_wrong_folder_gets_the_layout_and_the_source(tmp_path, name):
+    assert name in DATASETS.split()
+    for folder in (tmp_path, tmp_path / "missing"):
+        with pytest.raises(ValueError, match=r"Expected .+/.+, from the download of .+ 20\d\d"):
+            open_dataset(name, folder)
+
+
+def test_decodes_once_and_notices_a_change(tmp_path, monkeypatch):
+    download = write(tmp_path, "viper")
+    open_dataset("viper", download)
+    with monkeypatch.context() as patch:
+        patch.delattr(cache, "decode_each")
+        assert not open_dataset("viper", download).images.any()
+    Image.new("RGB", (4, 8), "white").save(download / "cam_a/000_45.bmp")
+    assert open_dataset("viper", download).images[0].all()
+    (download / "cam_a/000_45.bmp").write_bytes(b"BM")
+    with pytest.raises(ValueError, match=r"000_45\.bmp"):
+        open_dataset("viper", download)
+
+
+def test_splits_are_the_same_everywhere():
+    assert shuffled("fedcba", 0) == shuffled("abcdef", 0) == list("fabdce")

@@ -1,0 +1,87 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppmn_fast.ops import spectral
+from ppmn_fast.ops.fuse_pairs import _kernel, fuse_pairs
+from tests.checks import assert_as_accurate, plain_pool, value_and_grads
+
+# probes, gallery, (channels, height, width), outputs, kernel size, pool
+SAMPLES = {
+    "paper": (2, 3, (96, 10, 5), 80, 3, 3),
+    "light": (3, 2, (160, 10, 5), 70, 1, 2),
+    "odd_paper": (1, 9, (7, 3, 4), 5, 3, 2),
+    "odd_light": (2, 1, (7, 9, 8), 19, 1, 3),
+}
+
+
+def problem(probes, gallery, shape, outputs, size, pool, kernel, dtype=torch.float32, chosen=None):
+    weight = torch.randn(outputs, shape[0], size, size) / (shape[0] * size * size) ** 0.5
+    inputs = [x.to(kernel.device, dtype) for x in (torch.randn(probes, *shape), torch.randn(gallery, *shape), weight, torch.randn(outputs) - 0.5)]
+    i, j = chosen or torch.cartesian_prod(torch.arange(probes), torch.arange(gallery)).T
+    chosen = chosen and tuple(x.to(kernel.device) for x in chosen)
+
+    def ours(a, b, weight, bias):
+        return fuse_pairs(a, b, chosen, weight, bias, pool, backend=kernel.backend, algorithm="spectral")
+
+    def fused(a, b, weight, bias):
+        return F.conv2d((a[i] + b[j]).relu(), weight, bias, padding="same")
+
+    def plain(*tensors):
+        return plain_pool(fused(*tensors).relu(), pool)
+
+    # Rounding may hand a near tie to another position, so only clear winners get a gradient.
+    exact = fused(*(x.double().cpu() for x in inputs))
+    best, margin = plain_pool(exact, pool), max(8 * torch.finfo(dtype).eps, 1e-4)
+    windows = F.unfold(F.pad(exact, (0, pool, 0, pool), value=-1e9).flatten(0, 1)[:, None], pool, stride=2)
+    windows = windows.view(*exact.shape[:2], pool * pool, exact.shape[2] // 2 + 1, exact.shape[3] // 2 + 1)
+    close = (windows[..., : best.shape[2], : best.shape[3]] > best[:, :, None] - margin).sum(2)
+    return ours, plain, inputs, torch.randn(best.shape) * ((close == 1) & (best.abs() > margin))
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_value_and_gradients(kernel, dtype, sample):
+    assert_as_accurate(*problem(*SAMPLES[sample], kernel, dtype), 4 if "paper" in sample else 2)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 40), st.integers(1, 7), st.integers(1, 7)),
+    outputs=st.integers(1, 70),
+    size=st.sampled_from([1, 3]),
+    pool=st.integers(1, 4),
+    pairs=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 3)), min_size=1, max_size=10),
+)
+def test_chosen_pairs_of_any_shape(kernel, shape, outputs, size, pool, pairs):
+    assert_as_accurate(*problem(3, 4, shape, outputs, size, pool, kernel, chosen=tuple(torch.tensor(pairs).T)), 4)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_many_pairs_in_several_tiles_give_the_same_bits_twice(kernel, monkeypatch, size):
+    monkeypatch.setattr(spectral, "TILE_BYTES", 1 << 21)
+    sizes = (13, 11, (16, 10, 5), 256) if kernel.backend == "cpp" else (13, 11, (16, 2, 2), 16)
+    ours, plain, inputs, grad = problem(*sizes, size, 2, kernel)
+    assert_as_accurate(ours, plain, inputs, grad, 4)
+    assert all(map(torch.equal, value_and_grads(ours, inputs, grad), value_and_grads(ours, inputs, grad)))
+
+
+@pytest.mark.parametrize("sample", ["paper", "light"])
+def test_nan_stays_in_its_own_pairs(kernel, sample):
+    ours, _, inputs, _ = problem(*SAMPLES[sample], kernel)
+    inputs[1][1, 0, 4, 2] = torch.nan
+    poisoned = ours(*inputs).isnan().flatten(1).any(1).view(len(inputs[0]), -1)
+    assert poisoned.tolist() == [[column == 1 for column in range(len(inputs[1]))]] * len(inputs[0])
+
+
+def test_large_float16_activations_stay_finite(kernel):
+    ours, plain, inputs, _ = problem(*SAMPLES["paper"], kernel, torch.float16)
+    inputs[0] = inputs[0] + 10_000
+    torch.testing.assert_close(ours(*inputs), plain(*inputs), rtol=0, atol=100)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_registration(size):
+    a, b, weight, bias = (torch.randn(s, requires_grad=True) for s in [(2, 10, 5, 6), (3, 10, 5, 6), (8, 6, size, size), (8,)])
+    arguments = a, b, torch.tensor([0, 1, 1]), torch.tensor([2, 0, 1]), weight, bias, 3, True, "cpp"
+    assert set(torch.library.opcheck(_kernel, arguments).values()) == {"SUCCESS"}

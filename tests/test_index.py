@@ -1,0 +1,130 @@
+import os
+import sqlite3
+
+import pytest
+import torch
+from filelock import FileLock
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppmn_fast import PPMN, Index, load, read_pictures, update_index
+from ppmn_fast.data.synthetic import draw_person, write_people
+from ppmn_fast.retrieval import building, shortlist
+from ppmn_fast.retrieval.store import Records
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return load(run)
+
+
+@pytest.fixture
+def gallery(tmp_path):
+    write_people(tmp_path / "gallery", range(100, 106), shots=1)
+    return tmp_path / "gallery"
+
+
+@pytest.fixture
+def probes(tmp_path):
+    for person in (100, 101):
+        draw_person(person, "east", 7).save(tmp_path / f"{person}.png")
+    return [tmp_path / "100.png", tmp_path / "101.png"]
+
+
+def assert_holds(index, model, gallery, probes, **options):
+    """The index gives the model's own scores for the folder as it is now, to within its int8 storage."""
+    paths = sorted(gallery.rglob("*.png"))
+    expected = model.score(read_pictures(probes), read_pictures(paths))
+    for matches, row in zip(index.search(probes, top=99, **options), expected, strict=True):
+        assert dict(matches) == pytest.approx(dict(zip(map(str, paths), row.tolist())), abs=0.02 * expected.std().item() + 0.005)
+        assert [match.score for match in matches] == sorted((match.score for match in matches), reverse=True)
+
+
+@pytest.mark.parametrize("count", [None, 100])
+def test_search_gives_the_models_scores(model, gallery, probes, tmp_path, monkeypatch, count):
+    monkeypatch.setattr(shortlist, "GROUP_BYTES", 5 * 102_400)
+    assert update_index(model, gallery, tmp_path / "index") == (12, 0, 0, 0, [])
+    index = Index(tmp_path / "index")
+    assert_holds(index, model, gallery, probes, shortlist=count)
+    ((best, second),) = index.search(probes[0], top=2, shortlist=count and 4)
+    assert "0100" in best.path
+    assert index.search(probes[0], threshold=(best.score + second.score) / 2)[0][0].path == best.path
+    assert index.search(probes, threshold=1e3) == [[], []]
+
+
+def test_a_model_with_no_embedding_scores_everything(gallery, probes, tmp_path):
+    model = PPMN(["ctm"], head="light")
+    update_index(model, gallery, tmp_path / "index")
+    assert_holds(Index(tmp_path / "index"), model, gallery, probes)
+
+
+def test_updates_take_up_only_changes_and_an_open_index_follows(model, gallery, probes, tmp_path):
+    update_index(model, gallery, out := tmp_path / "index")
+    index, first = Index(out), (out / "embeddings.bin").read_bytes()[:1024]
+    (gallery / "0100/east/0.png").unlink()
+    draw_person(200, "east", 0).save(gallery / "0101/east/0.png")
+    draw_person(201, "east", 0).save(gallery / os.fsdecode(b"new \xff\n.png"))
+    (gallery / "broken.jpg").write_bytes(b"\xff\xd8\xff")
+    update = update_index(model, gallery, out)
+    assert update[:4] == (1, 1, 1, 10)
+    assert "broken.jpg" in update.unreadable[0]
+    assert first not in (out / "embeddings.bin").read_bytes()
+    assert_holds(index, model, gallery, probes)
+
+    size = (out / "maps.bin").stat().st_size
+    draw_person(202, "east", 0).save(gallery / "later.png")
+    moved = gallery.rename(tmp_path / "moved")
+    assert update_index(model, moved, out)[:4] == (1, 0, 0, 12)
+    assert (out / "maps.bin").stat().st_size == size == 14 * 26_624
+    assert_holds(index, model, moved, probes)
+    for path in list(moved.rglob("*.png")):
+        path.unlink()
+    update_index(model, moved, out)
+    assert (len(index), index.search(probes)) == (0, [[], []])
+
+
+def test_a_kill_leaves_the_last_good_index_and_keeps_its_work(model, gallery, probes, tmp_path, monkeypatch):
+    update_index(model, gallery, out := tmp_path / "index")
+    before, write, written = Index(out).search(probes), Records.write, []
+    write_people(gallery, range(100, 140), shots=1, seed=1)
+
+    def write_then_die(self, rows, encoding):
+        write(self, rows, encoding)
+        written.append(len(rows))
+        if len(written) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(building, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(Records, "write", write_then_die)
+    with pytest.raises(KeyboardInterrupt):
+        update_index(model, gallery, out)
+    assert Index(out).search(probes) == before
+    assert update_index(model, gallery, out)[:4] == (68, 12, 0, 0)
+    assert written == [64, 16, 16]
+    assert_holds(Index(out), model, gallery, probes)
+
+
+def test_refusals(model, run, people, gallery, tmp_path):
+    update_index(model, gallery, out := tmp_path / "index")
+    with FileLock(out / ".lock"), pytest.raises(FileExistsError, match="another process"):
+        update_index(model, gallery, out)
+    with pytest.raises(FileExistsError, match="not an index"):
+        update_index(model, gallery, run)
+    with pytest.raises(ValueError, match="is the index of"):
+        update_index(model, people, out)
+    other = PPMN(["ctm"], head="light")
+    with pytest.raises(ValueError, match="another model"):
+        update_index(other, gallery, out)
+    other.save(out / "model.safetensors")
+    with pytest.raises(ValueError, match="not the model"):
+        Index(out)
+    sqlite3.connect(out / "catalogue.sqlite").execute("PRAGMA user_version = 2").connection.close()
+    with pytest.raises(ValueError, match="format 2"):
+        Index(out)
+
+
+@given(size=st.integers(1, 40), part=st.integers(1, 15), count=st.integers(1, 50))
+def test_the_best_of_parts_is_the_best_of_the_whole(size, part, count):
+    scores = torch.randn(3, size)
+    found = shortlist.best(zip(scores.split(part, 1), torch.arange(size).split(part)), count)
+    assert all(map(torch.equal, found, scores.topk(min(count, size))))

@@ -1,0 +1,139 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from ppmn_fast import PyramidConv2d, last_backends
+from ppmn_fast.functional import pyramid_conv2d
+from ppmn_fast.ops import spectral
+from ppmn_fast.ops.pyramid_conv2d import _kernel, convolve
+from tests.checks import assert_as_accurate, plain_pyramid, value_and_grads
+
+# (images, channels, height, width), widths, rates, kernel size, sources
+SAMPLES = {
+    "paper": ((5, 64, 10, 5), (80, 32, 16), (1, 2, 3), 3, 2),
+    "odd": ((3, 7, 4, 6), (5, 67), (2, 1), 3, 1),
+    "one_picture": ((1, 18, 7, 3), (10,), (1,), 3, 2),
+    "rate_past_the_map": ((2, 6, 3, 2), (4, 4), (2, 9), 3, 1),
+    "fully_connected": ((9, 1100, 1, 1), (66,), (1,), 1, 1),
+    "five_by_five": ((2, 4, 6, 7), (6,), (2,), 5, 1),
+}
+
+
+def problem(shape, widths, rates, size, sources, kernel, dtype=torch.float32, algorithm="auto"):
+    """Our function and the plain one, their inputs, and a gradient."""
+    fan_in = sources * shape[1] * size * size
+    weights = [torch.randn(width, sources * shape[1], size, size) / fan_in**0.5 for width in widths]
+    inputs = [*(torch.randn(shape) for _ in range(sources)), *weights, *(torch.randn(width) for width in widths)]
+
+    def parts(tensors):
+        return tensors[:sources], tensors[sources : -len(widths)], tensors[-len(widths) :], rates
+
+    def ours(*tensors):
+        return convolve(*parts(tensors), backend=kernel.backend, algorithm=algorithm)
+
+    def plain(*tensors):
+        return plain_pyramid(torch.cat(tensors[:sources], 1), *parts(tensors)[1:])
+
+    return ours, plain, [x.to(kernel.device, dtype) for x in inputs], torch.randn(shape[0], sum(widths), *shape[2:])
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "spectral"])
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_value_and_gradients(kernel, dtype, sample, algorithm):
+    assert_as_accurate(*problem(*SAMPLES[sample], kernel, dtype, algorithm), 2 if algorithm == "direct" else 4)
+    assert last_backends()["pyramid_conv2d"] == kernel.backend
+
+
+@given(
+    shape=st.tuples(st.integers(1, 9), st.integers(1, 70), st.integers(1, 7), st.integers(1, 7)),
+    branches=st.lists(st.tuples(st.integers(1, 70), st.integers(1, 5)), min_size=1, max_size=3),
+    algorithm=st.sampled_from(["direct", "spectral"]),
+    half=st.booleans(),
+)
+def test_any_shape(kernel, shape, branches, algorithm, half):
+    dtype = {"cpp": torch.bfloat16, "triton": torch.float16}[kernel.backend] if half else torch.float32
+    assert_as_accurate(*problem(shape, *zip(*branches), 3, 1, kernel, dtype, algorithm), 4)
+
+
+def test_mixed_forms_in_several_tiles(kernel, monkeypatch):
+    monkeypatch.setattr(spectral, "pays", lambda kernels, branch, *_: branch.rate != 2)
+    monkeypatch.setattr(spectral, "TILE_BYTES", 1 << 17)
+    assert_as_accurate(*problem((7, 16, 10, 5), (32, 16, 16), (1, 2, 3), 3, 2, kernel), 4)
+
+
+@pytest.mark.parametrize("layout", ["channels_last", "transposed", "sliced"])
+def test_any_strides_and_a_gradient_of_stride_zero(kernel, layout):
+    ours, plain, inputs, grad = problem(*SAMPLES["odd"], kernel)
+    change = {
+        "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x,
+        "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+        "sliced": lambda x: x.repeat_interleave(2, -1)[..., 1::2],
+    }[layout]
+    assert_as_accurate(ours, plain, [change(x) for x in inputs], torch.ones((), device=kernel.device).expand(grad.shape))
+
+
+def test_an_empty_batch(kernel):
+    ours, plain, inputs, grad = problem((0, 4, 10, 5), (6, 2), (1, 2), 3, 1, kernel)
+    torch.testing.assert_close(value_and_grads(ours, inputs, grad), value_and_grads(plain, inputs, grad))
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "spectral"])
+def test_the_same_bits_at_any_thread_count(kernel, algorithm):
+    ours, _, inputs, grad = problem(*SAMPLES["paper"], kernel, algorithm=algorithm)
+    first, threads = value_and_grads(ours, inputs, grad), torch.get_num_threads()
+    torch.set_num_threads(5)
+    second = value_and_grads(ours, inputs, grad)
+    torch.set_num_threads(threads)
+    assert all(map(torch.equal, first[:-3], second[:-3]))  # the biases' gradients are PyTorch's own sums
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "spectral"])
+def test_large_float16_activations_stay_finite(kernel, algorithm):
+    ours, plain, inputs, grad = problem((2, 16, 10, 5), (16,), (1,), 3, 1, kernel, torch.float16, algorithm)
+    inputs[0] = 10_000 + inputs[0]
+    torch.testing.assert_close(ours(*inputs), plain(*inputs), rtol=0, atol=100)
+
+
+@pytest.mark.parametrize("sample", ["paper", "odd"])
+def test_registration(sample):
+    (images, channels, height, width), widths, rates, size, sources = SAMPLES[sample]
+    maps = [torch.randn(images, height, width, channels, requires_grad=True) for _ in range(sources)]
+    weights = [torch.randn(n, sources * channels, size, size, requires_grad=True) for n in widths]
+    arguments = maps, weights, torch.randn(sum(widths), requires_grad=True), list(rates), True, "cpp", "auto"
+    assert set(torch.library.opcheck(_kernel, arguments).values()) == {"SUCCESS"}
+
+
+def test_takes_over_convs_and_keeps_their_memory_format(kernel):
+    convs = [nn.Conv2d(4, 6, 3, padding=r, dilation=r, bias=r == 1, device=kernel.device) for r in (1, 3)]
+    pyramid, x = PyramidConv2d.from_convs(convs, kernel.backend), torch.randn(2, 4, 6, 5, device=kernel.device)
+    assert pyramid.branches[1].weight is convs[1].weight
+    for given_x in (x, x.contiguous(memory_format=torch.channels_last)):
+        torch.testing.assert_close(pyramid(given_x), torch.cat([conv(given_x) for conv in convs], 1), check_stride=True)
+
+
+@pytest.mark.parametrize("options", [{"padding": 0}, {"padding": 1, "stride": 2}, {"padding": 1, "padding_mode": "reflect"}])
+def test_refuses_convs_that_it_would_change(options):
+    with pytest.raises(ValueError, match="keeps the size"):
+        PyramidConv2d.from_convs([nn.Conv2d(4, 6, 3, **options)])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": torch.zeros(4, 5, 5)}, r"\[N, C, H, W\]"),
+        ({"x": torch.zeros(1, 3, 5, 5)}, r"\[width, 3, k, k\]"),
+        ({"x": torch.zeros(1, 4, 5, 5, dtype=torch.uint8)}, "floating-point"),
+        ({"x": torch.zeros(1, 4, 5, 5, dtype=torch.float16)}, "autocast"),
+        ({"x": torch.zeros(1, 4, 5, 5, device="meta")}, "one device"),
+        ({"rates": [1, 2]}, "one positive integer rate"),
+        ({"rates": [0]}, "one positive integer rate"),
+        ({"biases": [torch.zeros(5)]}, "bias"),
+        ({"backend": "cupy"}, "has only"),
+    ],
+)
+def test_bad_input_says_what_to_pass(change, message):
+    good = {"x": torch.zeros(1, 4, 5, 5), "weights": [torch.zeros(6, 4, 3, 3)], "biases": None, "rates": [1]}
+    with pytest.raises((TypeError, ValueError), match=message):
+        pyramid_conv2d(**good | change)

@@ -1,0 +1,157 @@
+import dataclasses
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppmn_fast import evaluate, load, open_dataset, train
+from ppmn_fast.data.synthetic import write_people
+from ppmn_fast.training.folder import RunFolder
+from ppmn_fast.training.paper import PaperRecipe
+from ppmn_fast.training.sampling import Sampler
+from ppmn_fast.training.settings import PaperSettings
+from ppmn_fast.training.validation import fit_log_odds
+from tests.checks import python, same_weights
+
+QUICK = {"streams": "ctm", "steps": 6, "people": 4, "device": "cpu"}
+PAPER = {"recipe": "paper", "head": "light", "steps": 20, "sc_pairs": 3, "ctm_pairs": 6, "fusion_pairs": 3, "device": "cpu"}
+PAPER |= {"candidates": 20, "hard_negatives": 4}
+
+
+def stop_after(monkeypatch, checkpoints):
+    """Makes training die just after its checkpoint number `checkpoints`, and keeps only that one."""
+    write, left = RunFolder.write_checkpoint, iter(range(checkpoints - 1, -1, -1))
+
+    def write_and_die(*arguments):
+        if next(left, None) == 0:
+            write(*arguments)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunFolder, "write_checkpoint", write_and_die)
+
+
+def test_the_fast_recipe_learns_and_keeps_a_record(run, dataset):
+    model = load(run)
+    assert min(evaluate(model, dataset, by)["rank1"] for by in ("both", "matcher", "embedding")) > 50  # chance is 8
+    assert (model.score_weights[:2] > 0).all()
+    assert {path.name for path in run.glob("[!.]*")} == {"model.safetensors", "settings.json", "log.jsonl", "log.png"}
+    assert set(RunFolder(run).read_log()[-1]["rank1"]) == {"matcher", "embedding", "both"}
+
+
+def test_half_precision_and_the_shortlist_find_the_same_people(run, dataset):
+    exact = evaluate(load(run, backend="reference"), dataset)
+    assert evaluate(load(run), dataset, dtype=torch.bfloat16)["rank1"] == exact["rank1"]
+    assert evaluate(load(run), dataset, shortlist=1000)["cmc"] == exact["cmc"]
+    assert evaluate(load(run), dataset, shortlist=1)["cmc"] == evaluate(load(run), dataset, "embedding")["cmc"]
+
+
+def test_the_papers_stages_resume_as_an_unbroken_run(dataset, tmp_path, monkeypatch):
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
+    settings = PAPER | {"backbone": "mobilenetv3_small_050"}
+    whole = train(dataset, tmp_path / "whole", **settings)
+    stages = dict.fromkeys(entry["stage"] for entry in RunFolder(tmp_path / "whole").read_log())
+    assert list(stages) == ["sc", "sc-hard", "ctm", "ctm-hard", "fusion"]
+    for checkpoints in (18, 8):  # within sc-hard; then after the last stage before the fusion
+        stop_after(monkeypatch, checkpoints)
+        with pytest.raises(KeyboardInterrupt):
+            train(dataset, tmp_path / "broken", resume=True, checkpoint_seconds=0, **settings)
+    before_fusion = RunFolder(tmp_path / "broken").read_checkpoint("auto").model
+    assert same_weights(train(dataset, tmp_path / "broken", resume=True, device="cpu"), whole)
+    assert same_weights(before_fusion.streams, whole.streams)
+    assert not same_weights(before_fusion.classifier, whole.classifier)
+    assert whole.embedding is None
+
+
+def test_mining_keeps_the_best_scored_strangers(run, dataset):
+    model = load(run)
+    recipe = PaperRecipe(model, dataset, PaperSettings("paper", steps=1, ctm_pairs=3, hard_negatives=5), torch.float32)
+    next(stage for stage in recipe.stages() if stage.name == "ctm-mining").step(0, None)
+    (anchor, *mined), sampler = recipe.extras.ctm_mined[0].tolist(), recipe.sampler
+    scores = model.score(dataset.pictures(sampler.rows[[anchor]]), dataset.pictures(sampler.rows))[0]
+    scores[torch.from_numpy(sampler.person == sampler.person[anchor])] = -torch.inf
+    assert mined == scores.topk(5).indices.tolist()
+
+
+def test_a_killed_run_resumes_to_the_same_weights(people, dataset, tmp_path):
+    options = "--streams ctm --steps 20 --people 4 --device cpu --checkpoint-seconds 0".split()
+    command = [sys.executable, "-m", "ppmn_fast", "train", "folder", "--data", people, "--out", tmp_path / "killed", *options]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while not (tmp_path / "killed/log.jsonl").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert not (tmp_path / "killed/model.safetensors").exists()
+    resumed = train(dataset, tmp_path / "killed", resume=True, device="cpu")
+    assert same_weights(resumed, train(dataset, tmp_path / "whole", **QUICK | {"steps": 20}))
+
+
+def test_two_processes(people, dataset, tmp_path):
+    options = f"folder --data {people} --out {tmp_path / 'two'} --streams ctm --steps 30 --people 4 --device cpu".split()
+    result = python("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "ppmn_fast", "train", *options)
+    assert result.returncode == 0, result.stderr[-2000:]
+    assert result.stdout.count("training people") == 1
+    assert RunFolder(tmp_path / "two").read_settings()["facts"]["processes"] == 2
+    assert evaluate(load(tmp_path / "two"), dataset)["rank1"] > 40
+
+
+def test_nothing_is_overwritten(run, people, dataset):
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    with pytest.raises(FileExistsError, match="finished run"):
+        train(dataset, run, **QUICK)
+    with pytest.raises(ValueError, match="steps was 40, not 41"):
+        train(dataset, run, resume=True, steps=41)
+    with pytest.raises(ValueError, match="split was 0, not 1"):
+        train(open_dataset("folder", people, 1), run, resume=True)
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
+def test_seen_people_are_refused_through_init_and_after_renaming(run, people, dataset, tmp_path):
+    other_split = open_dataset("folder", people, 1)
+    write_people(tmp_path / "others", range(8), shots=1, seed=1)  # the same names, and fewer people than a batch
+    others = open_dataset("folder", tmp_path / "others")
+    tuned = train(others, tmp_path / "tuned", init=run, steps=2, device="cpu")
+    assert evaluate(load(run), others)["queries"] == 2
+    for leaking in (other_split, dataclasses.replace(other_split, people=np.char.add("x", other_split.people))):
+        with pytest.raises(ValueError, match=r"was trained on \d+ test people"):
+            evaluate(tuned, leaking)
+    with pytest.raises(ValueError, match="was trained on"):
+        train(other_split, tmp_path / "never", init=run)
+    assert evaluate(tuned, others)["queries"] == 2
+    assert evaluate(tuned, dataset)["queries"] == 24
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"steps": 0}, "at least 1"), ({"momentum": 0.5}, "no setting momentum"), ({"rates": "1,2"}, "rate for each"), ({"learning_rate": float("nan")}, "at least 0")],
+)
+def test_bad_settings_are_refused_before_anything_is_written(dataset, tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        train(dataset, tmp_path / "run", **QUICK | settings)
+    assert not (tmp_path / "run").exists()
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=2, max_size=6))
+def test_partners_are_the_same_person_from_another_view(dataset, cameras):
+    people, flat = np.repeat(np.arange(len(cameras)), list(map(len, cameras))), np.concatenate(cameras)
+    sampler, rng = Sampler(dataclasses.replace(dataset, people=people, cameras=flat, train=np.arange(len(flat)))), np.random.default_rng(0)
+    anchors = np.arange(len(flat)).repeat(5)
+    for a, b, c in zip(*(sampler.rows[x] for x in (anchors, sampler.partner_of(anchors, rng), sampler.stranger_to(anchors, rng)))):
+        own = cameras[people[a]]
+        assert people[a] == people[b] != people[c]
+        assert (flat[a] != flat[b], a != b) == (len(set(own)) > 1, len(own) > 1)
+
+
+def test_the_fit_recovers_known_log_odds():
+    same = torch.rand(40_000) < 0.1
+    parts = torch.randn(2, len(same)) + same * torch.tensor([[1.0], [2.0]])  # so the log-odds are x + 2y - 2.5
+    assert fit_log_odds(parts, same).tolist() == pytest.approx([1, 2, -2.5], abs=0.1)
+
+
+def test_settings_are_stored_whole(run):
+    stored = json.loads((run / "settings.json").read_text())
+    assert {key for key, value in stored["settings"].items() if value is None} == {"init", "backbone_weights"}
