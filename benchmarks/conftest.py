@@ -77,7 +77,9 @@ def race(benchmark):
     """
 
     def run(table, case, ours, share=None, graphs=True, **peers):
-        sides = {name: list(forms) if isinstance(forms, list) else [forms] for name, forms in {"ours": ours, **peers}.items()}
+        sides = {
+            name: list(forms) if isinstance(forms, list) else [forms] for name, forms in {"ours": ours, **peers}.items()
+        }
         for name, forms in sides.items():
             forms += [_graphed(form) for form in forms if graphs and DEVICE.type == "cuda" and name != "as_written"]
             forms[:] = [_finished(form) for form in forms]
@@ -88,7 +90,9 @@ def race(benchmark):
             for form, seen in times.items():
                 if turn < 1 or (turn < 3 and min(seen) < 4 * ROUND_SECONDS) or sum(seen[1:]) < ROUND_SECONDS:
                     seen.append(_seconds(form))
-        best = {name: min(min(times[form]) for form in forms) / (share or {}).get(name, 1) for name, forms in sides.items()}
+        best = {
+            name: min(min(times[form]) for form in forms) / (share or {}).get(name, 1) for name, forms in sides.items()
+        }
         RESULTS[table][case] = benchmark.extra_info["seconds"] = best
         benchmark.group = table
         benchmark.pedantic(min(sides["ours"], key=lambda form: min(times[form])), rounds=1 if best["ours"] > 0.2 else 5)
@@ -104,7 +108,11 @@ def note():
 
 def machine():
     info = Path("/proc/cpuinfo")
-    models = [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    models = (
+        [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line]
+        if info.exists()
+        else []
+    )
     cpu = f"{(models or [platform.machine()])[0]} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     hardware = f"{torch.cuda.get_device_name(DEVICE)}, Triton {version('triton')}" if DEVICE.type == "cuda" else cpu
     return f"{hardware}, torch {version('torch')}"

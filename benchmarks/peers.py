@@ -17,12 +17,17 @@ def histograms_by_bincount(images):
     channels = F.pad(pixel_channels(images, 3), (2, 2, 2, 2), value=64)
     cells = torch.arange(4 * rows)[:, None] // 4 * columns + torch.arange(4 * columns) // 4
     slots = channels + 65 * (cells + torch.arange(count).view(-1, 1, 1, 1) * rows * columns).int()
-    return _windows(torch.bincount(slots.flatten(), minlength=count * rows * columns * 65).view(count, rows, columns, 65)[..., :64])
+    return _windows(
+        torch.bincount(slots.flatten(), minlength=count * rows * columns * 65).view(count, rows, columns, 65)[..., :64]
+    )
 
 
 def histograms_by_comparison(images):
     """The form that torch.compile fuses best."""
-    channels, each = F.pad(pixel_channels(images, 3).byte(), (2, 2, 2, 2), value=255), torch.arange(64, device=images.device)
+    channels, each = (
+        F.pad(pixel_channels(images, 3).byte(), (2, 2, 2, 2), value=255),
+        torch.arange(64, device=images.device),
+    )
     hits = channels[:, (each // 8).clamp(max=6)] == each[:, None, None]
     return _windows(hits.unflatten(3, (-1, 4)).unflatten(2, (-1, 4)).sum((3, 5), dtype=torch.int32).permute(0, 2, 3, 1))
 
@@ -85,7 +90,10 @@ class SpectralFusion:
         a, b = (x.flatten(2).permute(2, 0, 1) for x in (a, b))
         spectra = (self.into @ (a[:, :, None] + b[:, None]).relu().reshape(50, -1)).view(len(weights), -1, a.shape[2])
         out = (self.out_of @ (spectra @ weights).flatten(1)).view(10, 5, -1, len(bias)).permute(2, 3, 0, 1)
-        return (F.max_pool2d(out.contiguous(memory_format=torch.channels_last), size, 2, ceil_mode=True) + bias[:, None, None]).relu()
+        return (
+            F.max_pool2d(out.contiguous(memory_format=torch.channels_last), size, 2, ceil_mode=True)
+            + bias[:, None, None]
+        ).relu()
 
 
 class Matcher(nn.Module):
@@ -93,10 +101,16 @@ class Matcher(nn.Module):
 
     def __init__(self, model, dtype, spectral=False):
         super().__init__()
-        self.streams = nn.ModuleList(nn.ModuleList(copy.deepcopy([s.matching.fuse, s.fc6])) for s in model.each_stream())
+        self.streams = nn.ModuleList(
+            nn.ModuleList(copy.deepcopy([s.matching.fuse, s.fc6])) for s in model.each_stream()
+        )
         self.hidden, self.out = copy.deepcopy([model.classifier.hidden, model.classifier.out])
         self.to(dtype=dtype, memory_format=torch.channels_last).requires_grad_(False).eval()
-        self.size, self.fuse, self.weights = model.each_stream()[0].matching.pool, fuse, [conv.weight for conv, _ in self.streams]
+        self.size, self.fuse, self.weights = (
+            model.each_stream()[0].matching.pool,
+            fuse,
+            [conv.weight for conv, _ in self.streams],
+        )
         if spectral:
             self.fuse = SpectralFusion(self.out.weight)
             self.weights = [self.fuse.transform(weight) for weight in self.weights]

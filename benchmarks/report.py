@@ -41,12 +41,18 @@ def markdown(cases):
 
 
 def plot(results):
-    curves = {machine: tables[name] for machine, tables in results.items() for name in tables if name.startswith("One probe")}
+    curves = {
+        machine: tables[name] for machine, tables in results.items() for name in tables if name.startswith("One probe")
+    }
     figure = Figure((9, 3.4 * len(curves)), layout="constrained")
     for part, (machine, cases) in zip(figure.subfigures(len(curves), squeeze=False).flat, curves.items()):
         part.suptitle(f"One probe against an encoded gallery, bfloat16: {machine}", size=10)
         for axes, head in zip(part.subplots(1, 2), ("paper", "light")):
-            sizes = {int(m[1]): x for case, x in cases.items() if (m := re.fullmatch(rf"{head} head, 1 x (\d+), bfloat16", case))}
+            sizes = {
+                int(m[1]): x
+                for case, x in cases.items()
+                if (m := re.fullmatch(rf"{head} head, 1 x (\d+), bfloat16", case))
+            }
             for side, label in {"ours": "Ours", **PEERS}.items():
                 if points := sorted((size, size / x[side]) for size, x in sizes.items() if side in x):
                     axes.semilogx(*zip(*points), marker="o", label=label)

@@ -11,11 +11,23 @@ from ppmn_fast.ops.color_texture_maps import reference
 def test_color_texture_maps(race, variants, count):
     images, dtype = pictures(count), torch.bfloat16 if GPU else torch.float32
     if GPU:
-        forms = [*variants(lambda x: peers.histograms_by_comparison(x).to(dtype)), *variants(lambda x: reference(x, 3, dtype))]
+        forms = [
+            *variants(lambda x: peers.histograms_by_comparison(x).to(dtype)),
+            *variants(lambda x: reference(x, 3, dtype)),
+        ]
         block = images.new_empty(count * (160 * 80 * 3 + 40 * 20 * 64 * 2) // 2)
         others = {"copy": block.clone}
     else:
         forms = [*variants(peers.histograms_by_bincount), lambda x: reference(x, 3, dtype)]
-        others = {"scikit_image": lambda: peers.histograms_by_scikit_image(images[:4]), "share": {"scikit_image": min(4 / count, 1)}}
+        others = {
+            "scikit_image": lambda: peers.histograms_by_scikit_image(images[:4]),
+            "share": {"scikit_image": min(4 / count, 1)},
+        }
     assert torch.equal(forms[0](images), color_texture_maps(images, dtype=dtype))
-    race("Colour-texture maps", f"{count} of 160x80", lambda: color_texture_maps(images, dtype=dtype), tuned=calls(forms, images), **others)
+    race(
+        "Colour-texture maps",
+        f"{count} of 160x80",
+        lambda: color_texture_maps(images, dtype=dtype),
+        tuned=calls(forms, images),
+        **others,
+    )

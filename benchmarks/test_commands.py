@@ -31,7 +31,11 @@ def write_pictures(folder, count):
 @pytest.mark.parametrize("streams", ["ctm", long("sc,ctm")])
 def test_index(race, tmp_path, streams):
     count = 3000 if streams == "ctm" else 1500
-    net, folder, names = model(streams=streams.split(","), **FAST_MODEL), write_pictures(tmp_path / "pictures", count), itertools.count()
+    net, folder, names = (
+        model(streams=streams.split(","), **FAST_MODEL),
+        write_pictures(tmp_path / "pictures", count),
+        itertools.count(),
+    )
     frozen, images = net.freeze(DTYPE), pictures(count // 3)
     race(
         "`update_index`, decoding and writing included",
@@ -54,17 +58,29 @@ def test_search(note, tmp_path, count):
         for _ in range(count // 10_000):
             file.write(torch.nn.functional.normalize(torch.randn(10_000, 512)).numpy().astype(np.float16).data)
     with store.connect() as database, database:
-        database.executemany("INSERT INTO pictures VALUES (?, ?, '', ?)", ((row, b"%d.jpg" % row, LIVE) for row in range(1, count)))
+        database.executemany(
+            "INSERT INTO pictures VALUES (?, ?, '', ?)", ((row, b"%d.jpg" % row, LIVE) for row in range(1, count))
+        )
     index = Index(store.path, DEVICE, dtype=DTYPE)
     seconds = min(timeit.repeat(lambda: index.search(probe), number=1, repeat=5))
     note(f"One probe against an open index of {count:,}, both streams", f"{1e3 * seconds:.0f} ms")
     script = "import sys; from ppmn_fast.cli import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
-    start, printed = timeit.default_timer(), subprocess.check_output([sys.executable, "-c", script, "search", store.path, probe], text=True)
+    start, printed = (
+        timeit.default_timer(),
+        subprocess.check_output([sys.executable, "-c", script, "search", store.path, probe], text=True),
+    )
     peak = int(printed.split("VmHWM:")[1].split()[0]) >> 10
-    note(f"`ppmn search` on that index of {count:,}, start-up included", f"{timeit.default_timer() - start:.1f} s, {peak:,} MB at the peak")
+    note(
+        f"`ppmn search` on that index of {count:,}, start-up included",
+        f"{timeit.default_timer() - start:.1f} s, {peak:,} MB at the peak",
+    )
     records.embeddings.path.unlink()
 
 
 def test_help(note):
-    seconds = min(timeit.repeat(lambda: subprocess.check_output([sys.executable, "-m", "ppmn_fast", "--help"]), number=1, repeat=5))
+    seconds = min(
+        timeit.repeat(
+            lambda: subprocess.check_output([sys.executable, "-m", "ppmn_fast", "--help"]), number=1, repeat=5
+        )
+    )
     note("`ppmn --help`", f"{1e3 * seconds:.0f} ms")

@@ -17,7 +17,9 @@ def peak_bytes(work):
         return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         work()
-    events = sorted((e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
+    events = sorted(
+        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
     return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
 
 
@@ -34,12 +36,16 @@ def test_all_pairs_forward_and_backward(race, variants, note, kind, channels, si
     }
     if kind == "paper":
         fusion = peers.SpectralFusion(a)
-        forms["our_algorithm"] = [lambda: fusion(*peers.project(head, a, b), fusion.transform(head.fuse.weight), head.fuse.bias, 3)]
+        forms["our_algorithm"] = [
+            lambda: fusion(*peers.project(head, a, b), fusion.transform(head.fuse.weight), head.fuse.bias, 3)
+        ]
     trained = {name: [with_backward(form, inputs) for form in some] for name, some in forms.items()}
     race("`all_pairs`, forward and backward", case, share={"as_written": 1 / 8}, **trained)
     if kind == "light":
         ours, tuned = (min(map(peak_bytes, trained[name])) / 2**20 for name in ("ours", "tuned"))
-        note(f"Peak memory of `all_pairs`, forward and backward: {case}", f"{ours:.0f} MB; tuned PyTorch {tuned:.0f} MB")
+        note(
+            f"Peak memory of `all_pairs`, forward and backward: {case}", f"{ours:.0f} MB; tuned PyTorch {tuned:.0f} MB"
+        )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

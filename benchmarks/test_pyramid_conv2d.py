@@ -4,6 +4,8 @@ import torch
 from benchmarks import peers
 from benchmarks.cases import DTYPES, GPU, calls, long, maps, placed, with_backward
 from ppmn_fast import PyramidConv2d
+from ppmn_fast.kernels import spectrum
+from ppmn_fast.ops.backends import kernels_of
 from ppmn_fast.ops.pyramid_conv2d import convolve
 
 PAPER = (512, 256, 256), (1, 2, 3)
@@ -36,9 +38,33 @@ def test_pyramid_forward_and_backward(race, variants, pairs, channels, dtype):
 )
 def test_auto_on_other_shapes(race, images, channels, size, widths, rates, dtype):
     auto = placed(PyramidConv2d(channels, widths, rates), dtype)
-    plain, x = PyramidConv2d.from_convs(auto.branches, "reference"), maps(images, channels, dtype, size).requires_grad_()
+    plain, x = (
+        PyramidConv2d.from_convs(auto.branches, "reference"),
+        maps(images, channels, dtype, size).requires_grad_(),
+    )
     case, inputs = f"{images} of {channels}x{size[0]}x{size[1]}, widths {widths}, {dtype}", [x, *auto.parameters()]
     forward = [torch.no_grad()(lambda layer=layer: layer(x)) for layer in (auto, plain)]
     both = [with_backward(lambda layer=layer: layer(x), inputs) for layer in (auto, plain)]
     race("`PyramidConv2d` on other shapes", f"{case}, forward", forward[0], reference=forward[1])
     race("`PyramidConv2d` on other shapes", f"{case}, both", both[0], reference=both[1])
+
+
+@pytest.mark.skipif(GPU, reason="the GPU's products are cuBLAS's")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [100, 512])
+def test_products(race, rows, dtype):
+    """Why the CPU's product is written by hand."""
+    kernels, matrix = kernels_of("cpp"), spectrum.form(10, 5, 1).weight
+    x, weights = (torch.randn(98, size, 1024).to(kernels.compute_dtype(getattr(torch, dtype))) for size in (rows, 1024))
+    packed, by_row = (
+        kernels.weight_spectrum(matrix, torch.randn(1024, 1024, 3, 3), x.dtype),
+        x.transpose(0, 1).contiguous(),
+    )
+    ours, theirs = torch.empty_like(by_row), torch.empty_like(x)
+    case = f"98 of {rows}x1024x1024 against `torch.bmm`, {dtype}"
+    race(
+        "Products",
+        case,
+        lambda: kernels.multiply(by_row, packed, ours),
+        tuned=lambda: torch.bmm(x, weights, out=theirs),
+    )

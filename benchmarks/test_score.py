@@ -27,7 +27,11 @@ def race_scores(race, variants, table, kind, probes, gallery, dtype):
         matchers = variants(peers.Matcher(net, getattr(torch, dtype), spectral))
         if probes > 1:
             return [partial(peers.in_tiles, matcher, [a[:part]], [b], tile) for matcher in matchers for tile in TILES]
-        return [lambda m=m, n=n: [m([a], [x]) for x in b.split(n)] for m in matchers for n in ([250, 1000] if gallery > 500 else [gallery])]
+        return [
+            lambda m=m, n=n: [m([a], [x]) for x in b.split(n)]
+            for m in matchers
+            for n in ([250, 1000] if gallery > 500 else [gallery])
+        ]
 
     others = {"tuned": forms(False)} | ({"our_algorithm": forms(True)} if kind == "paper" else {})
     share = dict.fromkeys(others, part / probes)
@@ -36,7 +40,10 @@ def race_scores(race, variants, table, kind, probes, gallery, dtype):
         others["as_written"] = calls([peers.head_as_written], head, trunk_maps[:1], trunk_maps)
         share["as_written"] = len(trunk_maps) / (probes * gallery)
     with torch.no_grad():
-        ours, plain = frozen.score(encodings[0][:1], encodings[1][:20]), peers.Matcher(net, torch.float32)([a[:1].float()], [b[:20].float()])
+        ours, plain = (
+            frozen.score(encodings[0][:1], encodings[1][:20]),
+            peers.Matcher(net, torch.float32)([a[:1].float()], [b[:20].float()]),
+        )
         assert (ours - plain).abs().max() < 0.2
         race(table, f"{kind} head, {probes} x {gallery}, {dtype}", lambda: frozen.score(*encodings), share, **others)
 
@@ -54,7 +61,9 @@ def test_many_pairs_through_the_papers_head(race, variants, dtype):
 
 
 @pytest.mark.parametrize("kind", ["paper", "light"])
-@pytest.mark.parametrize(("gallery", "dtype"), [*((100, dtype) for dtype in DTYPES), *(long(n, "bfloat16") for n in (1, 10, 1000))])
+@pytest.mark.parametrize(
+    ("gallery", "dtype"), [*((100, dtype) for dtype in DTYPES), *(long(n, "bfloat16") for n in (1, 10, 1000))]
+)
 def test_one_probe(race, variants, kind, gallery, dtype):
     race_scores(race, variants, "One probe, frozen", kind, 1, gallery, dtype)
 

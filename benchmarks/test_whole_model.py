@@ -32,16 +32,29 @@ def test_encode(race, variants, name, count):
     config, images = FAST_MODEL if name == "fast" else {}, pictures(count)
     ours, plain = model(**config).freeze(torch.bfloat16), plain_model(**config)
     frozen, batches = plain.freeze(torch.bfloat16), images.split(256 if GPU else 64)
-    forms = [lambda form=form: [form(batch) for batch in batches] for form in variants(lambda x: frozen.encode_batch(x, SIDES).tensors())]
+    forms = [
+        lambda form=form: [form(batch) for batch in batches]
+        for form in variants(lambda x: frozen.encode_batch(x, SIDES).tensors())
+    ]
     written = copy.deepcopy(plain).to(memory_format=torch.contiguous_format)
     case = f"{count} pictures, the {name} recipe's model, bfloat16"
-    race("`encode`, frozen", case, lambda: ours.encode(images), tuned=forms, as_written=calls([written.encode], images.contiguous()))
+    race(
+        "`encode`, frozen",
+        case,
+        lambda: ours.encode(images),
+        tuned=forms,
+        as_written=calls([written.encode], images.contiguous()),
+    )
 
 
 @pytest.mark.parametrize(("streams", "head"), [("ctm", "light"), ("sc,ctm", "light"), ("ctm", "paper")])
 def test_fast_step(race, variants, note, streams, head):
     config, settings = FAST_MODEL | {"streams": streams.split(","), "head": head}, FastSettings()
-    batch = pictures(2 * settings.people), torch.rand(2 * settings.people, NOISE, device=DEVICE), torch.arange(settings.people, device=DEVICE)
+    batch = (
+        pictures(2 * settings.people),
+        torch.rand(2 * settings.people, NOISE, device=DEVICE),
+        torch.arange(settings.people, device=DEVICE),
+    )
 
     def steps(net, forms):
         objective = Objective(net, torch.nn.Linear(512, 1160, bias=False, device=DEVICE), settings).train()
@@ -57,6 +70,13 @@ def test_fast_step(race, variants, note, streams, head):
 
         return [lambda form=form: step(form) for form in forms(objective)]
 
-    ours, tuned, case = steps(model(**config), lambda x: [x]), steps(plain_model(**config), variants), f"{streams}, {head} head, bfloat16"
+    ours, tuned, case = (
+        steps(model(**config), lambda x: [x]),
+        steps(plain_model(**config), variants),
+        f"{streams}, {head} head, bfloat16",
+    )
     race("A step of the fast recipe", case, ours, graphs=False, tuned=tuned)
-    note(f"Peak memory of a step: {case}", f"{peak_bytes(ours[0]) >> 20} MB; tuned PyTorch {min(map(peak_bytes, tuned)) >> 20} MB")
+    note(
+        f"Peak memory of a step: {case}",
+        f"{peak_bytes(ours[0]) >> 20} MB; tuned PyTorch {min(map(peak_bytes, tuned)) >> 20} MB",
+    )

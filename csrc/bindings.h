@@ -7,6 +7,8 @@
 #include <sys/mman.h>
 
 #include "color_texture_maps.h"
+#include "mixed_products.h"
+#include "norm_pool.h"
 #include "pack.h"
 #include "pointwise.h"
 #include "spectral.h"
@@ -73,6 +75,13 @@ inline void bind(pybind11::module_& module) {
     TYPED(to_float ? sum_products<T>(products, as<float>(out), threads) : sum_products<T>(products, as<T>(out), threads));
   });
 
+  def("multiply_by_taps", [](Maps x, Address taps, Address mixtures, Maps out, bool bfloat16, int threads) {
+    TYPED(mixed::multiply_by_taps<T>(x, as<Word>(taps), as<mixed::Mixture>(mixtures), out, threads));
+  });
+  def("correlate", [](Address grad, Address x, Index products, Index depth, Address mixtures, Maps out, bool bfloat16, int threads) {
+    TYPED(mixed::correlate<T>(as<Word>(grad), as<Word>(x), products, depth, as<mixed::Mixture>(mixtures), out, threads));
+  });
+
   def("transform", [](Chain chain, Maps x, Maps out, Address bias, bool relu, bool accumulate, bool to_float, bool bfloat16, int threads) {
     TYPED(to_float ? sweep(chain, out, threads, plain_reader<T>(x), plain_writer<float>(out, as<float>(bias), relu, accumulate))
                    : sweep(chain, out, threads, plain_reader<T>(x), plain_writer<T>(out, as<float>(bias), relu, accumulate)));
@@ -88,6 +97,13 @@ inline void bind(pybind11::module_& module) {
   });
   def("add_pair_grads", [](Pairs pairs, Maps grad, Maps a_grad, Maps b_grad, bool bfloat16, int threads) {
     TYPED(add_pair_grads<T>(pairs, grad, a_grad, b_grad, threads));
+  });
+
+  def("norm_pool_forward", [](Maps x, Address gains, Pooling pooling, Maps extremes, Maps winners, Maps sums, bool bfloat16, int threads) {
+    TYPED(norm_pool::forward<T>(x, as<float>(gains), pooling, extremes, winners, sums, threads));
+  });
+  def("norm_pool_backward", [](Maps x, Maps line, Pooling pooling, Maps grad, Maps winners, Maps out, bool bfloat16, int threads) {
+    TYPED(norm_pool::backward<T>(x, line, pooling, grad, winners, out, threads));
   });
 
   def("pointwise_forward", [](Pairs pairs, Address weights, Address bias, Pooling pooling, Maps out, Maps winners, bool bfloat16, int threads) {

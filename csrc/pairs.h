@@ -41,6 +41,20 @@ struct Pooling {
         visit(int(dy * size + dx), (2 * row + dy) * width + 2 * column + dx);
   }
 
+  // The largest value(position) of a window, and its place.
+  template <class Value>
+  INLINE std::pair<Floats, Ints> maximum(Index row, Index column, Value value) const {
+    Floats best = Floats{} - __builtin_inff();
+    Ints winner = {};
+    window(row, column, [&](int place, Index position) {
+      const Floats x = value(position);
+      const Ints wins = (x > best) | (x != x);
+      best = wins ? x : best;
+      winner = wins ? Ints{} + place : winner;
+    });
+    return {best, winner};
+  }
+
   // out[image, :, c...] = relu(max of value(position) + bias). `winners` has out's shape, or no address.
   template <class T, class Value>
   INLINE void pool(Value value, const float* bias, const Maps& out, const Maps& winners, Index image, Index c) const {
@@ -48,14 +62,7 @@ struct Pooling {
     const Floats shift = load(bias + c, left);
     for (Index row = 0, cell = 0; row < rows; ++row)
       for (Index column = 0; column < columns; ++column, ++cell) {
-        Floats best = Floats{} - __builtin_inff();
-        Ints winner = {};
-        window(row, column, [&](int place, Index position) {
-          const Floats x = value(position);
-          const Ints wins = (x > best) | (x != x);
-          best = wins ? x : best;
-          winner = wins ? Ints{} + place : winner;
-        });
+        auto [best, winner] = maximum(row, column, value);
         best += shift;
         store(out.at<T>(image, cell, c), relu(best), left);
         if (winners.address)

@@ -63,9 +63,9 @@ __attribute__((noinline)) void multiply_tile(int count, const Word* const* rows,
   }
 }
 
-// sums[count][PANEL] = the sum of the runs. A row's words are `step` apart. `next` is the caller's next weights.
+// sums[count][PANEL] = the sum of the runs (+= unless `fresh`). A row's words are `step` apart. `next` is the caller's next weights.
 template <class T>
-void multiply(const Word* const* rows, Index count, Index step, const std::vector<Run>& runs, float* sums, const Word* next) {
+void multiply(const Word* const* rows, Index count, Index step, const std::vector<Run>& runs, float* sums, const Word* next, bool fresh = true) {
   if (runs.empty()) std::fill_n(sums, count * PANEL, 0.f);
   const Index tiles = ceil_div(count, TILE_ROWS);
   const Run *begin = runs.data(), *end = begin + runs.size();
@@ -77,7 +77,7 @@ void multiply(const Word* const* rows, Index count, Index step, const std::vecto
     const Index pace = std::min<Index>(ceil_div(PANEL * sizeof(Word), tiles), 64) * TILE_VECTORS * LANES / PANEL;
     for (Index tile = 0, row = 0; tile < tiles; ++tile) {
       const int size = (count - row) / (tiles - tile);  // even shares: a tile of one or two rows would stall
-      multiply_tile<T, TILE_ROWS>(size, rows + row, step, first, last, first == begin, sums + row * PANEL, ahead, pace);
+      multiply_tile<T, TILE_ROWS>(size, rows + row, step, first, last, fresh && first == begin, sums + row * PANEL, ahead, pace);
       row += size, ahead += pace * depth * PANEL / (TILE_VECTORS * LANES);
     }
   }

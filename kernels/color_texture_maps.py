@@ -38,5 +38,8 @@ def color_texture_maps(images: Tensor, radius: int, out: Tensor) -> None:
     import cupy
 
     blocks, arguments = grid_and_arguments(images, out)
-    with cupy.cuda.Device(images.device.index), cupy.cuda.Stream.from_external(torch.cuda.current_stream(images.device)):
+    with (
+        cupy.cuda.Device(images.device.index),
+        cupy.cuda.Stream.from_external(torch.cuda.current_stream(images.device)),
+    ):
         _kernel(radius, out.dtype)((blocks,), (THREADS,), arguments)

@@ -88,6 +88,10 @@ class Pooling(NamedTuple):
     def cells(self) -> int:
         return self.rows * self.columns
 
+    def as_maps(self, cells: Tensor) -> Tensor:
+        """[N, cells, C] as [N, C, rows, columns]."""
+        return cells.unflatten(1, (self.rows, self.columns)).permute(0, 3, 1, 2)
+
 
 class Pairs(NamedTuple):
     """Pair n is relu(a[probes[n]] + b[gallery[n]]). Maps are contiguous [images, positions, channels]."""

@@ -20,7 +20,13 @@ class Tiles(NamedTuple):
     stages: int
 
     def options(self) -> dict[str, int]:
-        return {"BM": self.rows, "BN": self.columns, "BK": self.depth, "num_warps": self.warps, "num_stages": self.stages}
+        return {
+            "BM": self.rows,
+            "BN": self.columns,
+            "BK": self.depth,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
 
 
 def product_tiles(dtype: torch.dtype, columns: int) -> Tiles:

@@ -16,7 +16,13 @@ DEAD = tl.constexpr(255)  # the winner of a window whose ReLU is shut
 
 
 def pool_constants(pooling: Pooling) -> dict[str, int]:
-    return {"H": pooling.height, "W": pooling.width, "POOL": pooling.size, "ROWS": pooling.rows, "COLUMNS": pooling.columns}
+    return {
+        "H": pooling.height,
+        "W": pooling.width,
+        "POOL": pooling.size,
+        "ROWS": pooling.rows,
+        "COLUMNS": pooling.columns,
+    }
 
 
 @triton.jit
@@ -53,8 +59,14 @@ def unpooled(
     for up in tl.static_range((POOL + 1) // 2):
         for back in tl.static_range((POOL + 1) // 2):
             row, column, dy, dx = y // 2 - up, x // 2 - back, y % 2 + 2 * up, x % 2 + 2 * back
-            covers = (y < H) & (row >= 0) & (row < ROWS) & (column >= 0) & (column < COLUMNS) & (dy < POOL) & (dx < POOL)
-            at = tl.cast(pair, tl.int64) * (ROWS * COLUMNS * OUT) + ((row * COLUMNS + column) * OUT)[:, None] + outputs[None, :]
+            covers = (
+                (y < H) & (row >= 0) & (row < ROWS) & (column >= 0) & (column < COLUMNS) & (dy < POOL) & (dx < POOL)
+            )
+            at = (
+                tl.cast(pair, tl.int64) * (ROWS * COLUMNS * OUT)
+                + ((row * COLUMNS + column) * OUT)[:, None]
+                + outputs[None, :]
+            )
             mask = covers[:, None] & (outputs < OUT)[None, :]
             won = tl.load(winners + at, mask, DEAD).to(tl.int32) == (dy * POOL + dx)[:, None]
             total += tl.where(won, tl.load(grad + at, mask, 0.0), 0.0)
@@ -69,7 +81,14 @@ def each_side(pairs: Pairs, a_grad: Tensor, b_grad: Tensor) -> Iterator[tuple[Te
     sides = (pairs.a, pairs.probes, a_grad), (pairs.b, pairs.gallery, b_grad)
     for (own, indices, out), (other, partners, _) in zip(sides, reversed(sides)):
         ranked, order = indices.sort(stable=True)
-        yield own, other, partners, order, torch.searchsorted(ranked, torch.arange(len(own) + 1, device=own.device)), out
+        yield (
+            own,
+            other,
+            partners,
+            order,
+            torch.searchsorted(ranked, torch.arange(len(own) + 1, device=own.device)),
+            out,
+        )
 
 
 @triton.jit(do_not_specialize_on_alignment=["partners"])

@@ -37,10 +37,14 @@ def _forward(
         total = tl.zeros((BM, BN), tl.float32)
         for k in range(0, IN, BK):
             w = tl.load(weights + outputs * IN + k + lanes[:, None], (k + lanes < IN)[:, None] & (outputs < OUT), 0.0)
-            total = tl.dot(hidden(a + at + k, b + at + k, (k + lanes < IN)[None, :]), w, total, input_precision=PRECISION)
+            total = tl.dot(
+                hidden(a + at + k, b + at + k, (k + lanes < IN)[None, :]), w, total, input_precision=PRECISION
+            )
         best, winner = compete(best, winner, total, step // wide * POOL + step % wide)
     best += tl.load(bias + outputs, outputs < OUT, 0.0)
-    store_pooled(out, winners, (pairs * (ROWS * COLUMNS) + cell) * OUT + outputs, best, winner, (pairs < count) & (outputs < OUT))
+    store_pooled(
+        out, winners, (pairs * (ROWS * COLUMNS) + cell) * OUT + outputs, best, winner, (pairs < count) & (outputs < OUT)
+    )
 
 
 @triton.jit(do_not_specialize_on_alignment=["partners"])
@@ -84,14 +88,20 @@ def _weight_grad(
     for step in range(tl.minimum(share, count - first) * BLOCKS):
         pair, positions = first + step // BLOCKS, step % BLOCKS * BK + tl.arange(0, BK)
         at, mask = positions[:, None] * IN + channels, (positions < H * W)[:, None] & (channels < IN)
-        x = hidden(a + tl.load(probes + pair) * (H * W * IN) + at, b + tl.load(gallery + pair) * (H * W * IN) + at, mask)
+        x = hidden(
+            a + tl.load(probes + pair) * (H * W * IN) + at, b + tl.load(gallery + pair) * (H * W * IN) + at, mask
+        )
         spread = unpooled(grad, winners, pair, positions, outputs, OUT, H, W, POOL, ROWS, COLUMNS)
         total = tl.dot(tl.trans(spread), x, total, input_precision=PRECISION)
-    tl.store(out + (tl.program_id(0) * OUT + outputs[:, None]) * IN + channels, total, (outputs < OUT)[:, None] & (channels < IN))
+    tl.store(
+        out + (tl.program_id(0) * OUT + outputs[:, None]) * IN + channels,
+        total,
+        (outputs < OUT)[:, None] & (channels < IN),
+    )
 
 
 def _constants(pairs: Pairs, outputs: int, pooling: Pooling, half_tiles: Tiles) -> dict[str, int | str]:
-    tiles = Tiles(64, 64, 16, 8, 2) if pairs.a.dtype == torch.float32 else half_tiles
+    tiles = Tiles(64, 32, 16, 4, 2) if pairs.a.dtype == torch.float32 else half_tiles
     sizes = {"IN": pairs.a.shape[2], "OUT": outputs, **pool_constants(pooling), **tiles.options()}
     return {**sizes, "PRECISION": precision(pairs.a.dtype)}
 

@@ -82,7 +82,11 @@ def _convolve(
                 else:
                     a = tl.load(maps + shift + k, inside[None, :], 0.0)
                     tap = (row + columns) * SIZE * SIZE + SIZE * SIZE // 2 + y * SIZE + x
-                    b = tl.load(weights + (tap * SOURCES + source) * IN + k + lanes[:, None], inside[:, None] & (columns < size), 0.0)
+                    b = tl.load(
+                        weights + (tap * SOURCES + source) * IN + k + lanes[:, None],
+                        inside[:, None] & (columns < size),
+                        0.0,
+                    )
                 total = tl.dot(a, b, total, input_precision=PRECISION)
 
     if BACKWARD:
@@ -136,7 +140,12 @@ def _weight_grad(
 def _branch_table(branches: Branches, device: torch.device) -> tuple[Tensor, int]:
     align = math.gcd(16, *(n for branch in branches for n in (branch.start, branch.width)))
     rows = [
-        (min(b.rate, 2**31 - 1), b.start // align, b.width // align, sum(one.width for one in branches[:number]) // align)
+        (
+            min(b.rate, 2**31 - 1),
+            b.start // align,
+            b.width // align,
+            sum(one.width for one in branches[:number]) // align,
+        )
         for number, b in enumerate(branches)
     ]
     return table(rows, device), align
@@ -161,8 +170,14 @@ def _convolve_jobs(
             for region in regions([branch], height, width)
         ]
     else:
-        jobs = [_Job(region, 0, len(branches), triton.cdiv(channels, tile)) for region in regions(branches, height, width)]
-    jobs.sort(key=lambda j: -sum(len(b.taps_inside(j.region, height, width)) for b in branches[j.first_branch : j.last_branch]))
+        jobs = [
+            _Job(region, 0, len(branches), triton.cdiv(channels, tile)) for region in regions(branches, height, width)
+        ]
+    jobs.sort(
+        key=lambda j: (
+            -sum(len(b.taps_inside(j.region, height, width)) for b in branches[j.first_branch : j.last_branch])
+        )
+    )
     rows = [(*job.region, *job[1:], 0) for job in jobs]
     return table(rows + [(0,) * 8] * (triton.next_power_of_2(len(jobs)) - len(jobs)), device), jobs
 
@@ -170,7 +185,9 @@ def _convolve_jobs(
 @cache
 def _weight_grad_jobs(branches: Branches, height: int, width: int, tile: int, device: torch.device) -> Tensor:
     jobs = [
-        (*reach, number, tap.number, tap.dy * width + tap.dx, row_tile) if reach.area else (0, 0, 0, 0, number, tap.number, 0, row_tile)
+        (*reach, number, tap.number, tap.dy * width + tap.dx, row_tile)
+        if reach.area
+        else (0, 0, 0, 0, number, tap.number, 0, row_tile)
         for number, branch in enumerate(branches)
         for tap in branch.taps()
         for reach in [tap.reach(height, width)]
@@ -191,7 +208,13 @@ def pack_weights(weights: Sequence[Tensor], dtype: torch.dtype, transposed: bool
 
 
 def _run(
-    sources: Sequence[Tensor], packed: Tensor, branches: Branches, bias: Tensor | None, relu: bool, out: Tensor, backward: bool
+    sources: Sequence[Tensor],
+    packed: Tensor,
+    branches: Branches,
+    bias: Tensor | None,
+    relu: bool,
+    out: Tensor,
+    backward: bool,
 ) -> None:
     (images, height, width, channels), outputs = sources[0].shape, out.shape[3]
     tiles = product_tiles(out.dtype, outputs)
@@ -219,7 +242,10 @@ def weight_grad(grad: Tensor, sources: Sequence[Tensor], branches: Branches, out
     """Fills the branches' rows of `out`, [outputs, taps, channels]."""
     images, height, width, channels = sources[0].shape
     tiles = product_tiles(grad.dtype, channels)
-    jobs, (branch_table, align) = _weight_grad_jobs(branches, height, width, tiles.rows, grad.device), _branch_table(branches, grad.device)
+    jobs, (branch_table, align) = (
+        _weight_grad_jobs(branches, height, width, tiles.rows, grad.device),
+        _branch_table(branches, grad.device),
+    )
     launch(
         _weight_grad, (len(jobs) * len(sources) * triton.cdiv(channels, tiles.columns),),
         grad, sources[0], sources[-1], out, jobs, branch_table, images,

@@ -23,10 +23,12 @@ from ppmn_fast.kernels.pyramid_conv2d import pack_weights
 from ppmn_fast.kernels.spectrum import Transform, cost
 
 RUN = tl.constexpr(8)  # images that share one load of the matrix
-MOST_POSITIONS, MOST_PRODUCTS = 64, 256  # what a dense transform can hold in registers
+MOST_POSITIONS, MOST_PRODUCTS = 64, 128  # what a dense transform can hold in registers
 
 
-def spectral_cost(images: int, height: int, width: int, rate: int, sizes: tuple[int, int], half: bool, reused: bool) -> float:
+def spectral_cost(
+    images: int, height: int, width: int, rate: int, sizes: tuple[int, int], half: bool, reused: bool
+) -> float:
     """Time for each image, in units of one tap of the direct form, for a card that does 300 operations a byte."""
     products, _ = cost(height, width, rate)
     # In float32 cuBLAS is exact by default where cuDNN uses TF32, which is several times faster.
@@ -136,13 +138,15 @@ def _dense(matrix: Transform, pooling: Pooling | None, dtype: torch.dtype, devic
     return table(np.pad(dense, margins).tolist(), device, dtype)
 
 
-def _launch(kernel: Any, matrix: Tensor, positions: int, out: Tensor, *tensors: Tensor | None, **constants: Any) -> None:
+def _launch(
+    kernel: Any, matrix: Tensor, positions: int, out: Tensor, *tensors: Tensor | None, **constants: Any
+) -> None:
     count, rows, channels = out.shape
     m, k = matrix.shape[-2:]
-    block = min(padded(channels), (16384 if matrix.itemsize == 2 else 4096) // max(m, k, 128))
+    block = min(padded(channels), 128 if matrix.itemsize == 2 and max(m, k) <= MOST_PRODUCTS else 16)
     grid = triton.cdiv(count, RUN.value) * triton.cdiv(channels, block)
     sizes = {"CHANNELS": channels, "FROM": positions, "TO": rows, "M": m, "K": k, "BLOCK": block}
-    launch(kernel, (grid,), *tensors, matrix, count, **sizes, **constants, num_warps=8, num_stages=2)
+    launch(kernel, (grid,), *tensors, matrix, count, **{"num_warps": 8, "num_stages": 2, **sizes, **constants})
 
 
 def transform(
@@ -166,11 +170,12 @@ def transform_pool(
 
 def transform_unpool(matrix: Transform, grad: Tensor, winners: Tensor, pooling: Pooling, out: Tensor) -> None:
     dense, positions = _dense(matrix, None, out.dtype, out.device), pooling.height * pooling.width
-    _launch(_transform_unpool, dense, positions, out, grad, winners, out, **pool_constants(pooling))
+    # Staging its eight loads ahead would not fit in shared memory.
+    _launch(_transform_unpool, dense, positions, out, grad, winners, out, **pool_constants(pooling), num_stages=1)
 
 
-def weight_spectrum(matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
-    """[frequencies, inputs, outputs], as a view that cuBLAS reads in place."""
+def weight_spectrum(matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False, images: float = math.inf) -> Tensor:
+    """[frequencies, inputs, outputs], as a view that cuBLAS reads in place, for any number of `images`."""
     taps = pack_weights([weight], dtype)
     out = taps.new_empty(len(taps), matrix.rows, taps.shape[2])
     transform(matrix, taps, out)
@@ -182,6 +187,8 @@ def multiply(spectrum: Tensor, weights: Tensor, out: Tensor) -> None:
     torch.bmm(spectrum.transpose(0, 1), weights, out=out.transpose(0, 1))
 
 
-def correlate(grad: Tensor, spectrum: Tensor, out: Tensor) -> None:
-    """out[:, f] = grad[:, f].T @ spectrum[:, f]"""
-    torch.bmm(grad.permute(1, 2, 0), spectrum.transpose(0, 1), out=out.transpose(0, 1))
+def add_weight_grad(matrix: Transform, grad: Tensor, spectrum: Tensor, out: Tensor) -> None:
+    """Adds the transform of grad[:, f].T @ spectrum[:, f] to `out`, float32 [outputs, 9, channels]."""
+    product = spectrum.new_empty(grad.shape[2], *spectrum.shape[1:])
+    torch.bmm(grad.permute(1, 2, 0), spectrum.transpose(0, 1), out=product.transpose(0, 1))
+    transform(matrix, product, out, accumulate=True)

@@ -45,7 +45,9 @@ def check_version(path: PathLike, kind: str, found: Any, version: int) -> None:
         raise ValueError(f"{path} has {kind} format {found}, and this release reads {version}; upgrade ppmn-fast")
 
 
-def save_tensors(path: PathLike, kind: str, version: int, tensors: Mapping[str, Tensor], header: dict[str, Any]) -> None:
+def save_tensors(
+    path: PathLike, kind: str, version: int, tensors: Mapping[str, Tensor], header: dict[str, Any]
+) -> None:
     metadata = {"ppmn_fast": json.dumps({"kind": kind, "format_version": version, **header}, sort_keys=True)}
     with replacing(path) as temporary:
         safetensors.torch.save_file({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, temporary, metadata)

@@ -18,7 +18,9 @@ def _labels(name: str, of_queries: Any, of_gallery: Any, shape: tuple[int, ...])
     """Labels of any type as integers from 0."""
     queries, gallery = _array(of_queries), _array(of_gallery)
     if (queries.shape, gallery.shape) != (shape[:1], shape[1:]):
-        raise ValueError(f"scores of shape {shape} need as many query and gallery {name}, not {queries.shape} and {gallery.shape}")
+        raise ValueError(
+            f"scores of shape {shape} need as many query and gallery {name}, not {queries.shape} and {gallery.shape}"
+        )
     numbers = np.unique(np.concatenate([queries, gallery]), return_inverse=True)[1]
     return numbers[: len(queries)], numbers[len(queries) :]
 
@@ -30,7 +32,9 @@ def _all_shot(scores: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, float]
     return misses_ahead[-1:], (hits_ahead / (hits_ahead + misses_ahead)).mean()
 
 
-def _single_shot(scores: np.ndarray, people: np.ndarray, person: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+def _single_shot(
+    scores: np.ndarray, people: np.ndarray, person: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
     """The same, over galleries of one random picture a person."""
     order = np.lexsort((scores, people))  # by score within a person, so that the gallery's order cannot matter
     names, starts, counts = np.unique(people[order], return_index=True, return_counts=True)
@@ -77,9 +81,18 @@ def evaluate(
             np.add.at(firsts, ranks, 1 / len(ranks))
             precisions.append(precision)
     if not precisions:
-        filtered = " under another camera: the camera filter left out every match" * bool(np.isin(queries, gallery).any())
+        filtered = " under another camera: the camera filter left out every match" * bool(
+            np.isin(queries, gallery).any()
+        )
         raise ValueError(f"no query's person is in the gallery{filtered}")
 
     cmc = (100 * firsts.cumsum() / len(precisions)).round(10).tolist()
     counts = {"queries": len(precisions), "gallery": len(gallery), "skipped": len(queries) - len(precisions)}
-    return {"rank1": cmc[0], "rank5": cmc[4], "rank10": cmc[9], "mAP": 100 * float(np.mean(precisions)), "cmc": cmc, **counts}
+    return {
+        "rank1": cmc[0],
+        "rank5": cmc[4],
+        "rank10": cmc[9],
+        "mAP": 100 * float(np.mean(precisions)),
+        "cmc": cmc,
+        **counts,
+    }

@@ -75,7 +75,9 @@ def assert_as_accurate(ours, plain, inputs, grad, value_factor=2):
 
 
 def python(*arguments, **options):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=550, **options)
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=550, **options
+    )
 
 
 def same_weights(first, second):

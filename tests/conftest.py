@@ -29,6 +29,7 @@ def pytest_generate_tests(metafunc):
     gpu = torch.cuda.is_available() and not INTERPRETED
     choices = {
         "kernel": cpu + [Kernel("triton", "cuda")] * gpu + [Kernel("triton", "cpu")] * INTERPRETED,
+        "cpu_kernel": cpu,
         "histogram_kernel": [Kernel("reference", "cpu"), *cpu] + [Kernel("cupy", "cuda")] * gpu,
     }
     for name in choices.keys() & set(metafunc.fixturenames):
@@ -52,7 +53,7 @@ def kernel(request, monkeypatch):
     return request.param
 
 
-histogram_kernel = kernel
+histogram_kernel = cpu_kernel = kernel
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)

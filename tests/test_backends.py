@@ -20,7 +20,9 @@ def test_trials_pass(op, dtype):
     assert backends.trial_failure(op, "cpp", torch.device("cpu"), dtype) is None
 
 
-@pytest.mark.parametrize(("trial", "reason"), [(lambda ours: 1.0 + ours, "off by 100"), (lambda ours: 1 / (not ours), "ZeroDivision")])
+@pytest.mark.parametrize(
+    ("trial", "reason"), [(lambda ours: 1.0 + ours, "off by 100"), (lambda ours: 1 / (not ours), "ZeroDivision")]
+)
 def test_auto_passes_over_a_gpu_kernel_that_fails_its_trial(monkeypatch, trial, reason):
     op = backends.Op(("triton",), lambda backend, *_: [torch.tensor(trial(backend == "triton"))])
     monkeypatch.setitem(backends.OPS, reason, op)
@@ -53,7 +55,12 @@ def test_works_after_a_fork():
     fork.Process(target=_in_child, args=(images, results), daemon=True).start()
     assert torch.equal(torch.from_numpy(results.get(timeout=30)), expected)
     workers = torch.utils.data.DataLoader(
-        images, 4, num_workers=1, timeout=30, multiprocessing_context=fork, collate_fn=lambda x: color_texture_maps(torch.stack(x))
+        images,
+        4,
+        num_workers=1,
+        timeout=30,
+        multiprocessing_context=fork,
+        collate_fn=lambda x: color_texture_maps(torch.stack(x)),
     )
     assert torch.equal(next(iter(workers)), expected)
 

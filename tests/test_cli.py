@@ -33,16 +33,37 @@ def test_help_does_not_load_torch():
 
 
 def test_train_and_evaluate_keep_to_the_models_split(ppmn, people, tmp_path):
-    ppmn("train", "folder", "--data", people, "--out", tmp_path, "--streams", "ctm", "--steps", 2, "--people", 4, "--split", 3)
+    ppmn(
+        "train",
+        "folder",
+        "--data",
+        people,
+        "--out",
+        tmp_path,
+        "--streams",
+        "ctm",
+        "--steps",
+        2,
+        "--people",
+        4,
+        "--split",
+        3,
+    )
     ppmn("train", "folder", "--data", people, "--out", tmp_path, "--resume")
-    result = json.loads(ppmn("evaluate", tmp_path / "model.safetensors", "folder", "--data", people, "--json", "--shortlist", 5))
+    result = json.loads(
+        ppmn("evaluate", tmp_path / "model.safetensors", "folder", "--data", people, "--json", "--shortlist", 5)
+    )
     assert set(result) == {"rank1", "rank5", "rank10", "mAP", "cmc", "queries", "gallery", "skipped", "protocol"}
     assert "split 3" in result["protocol"]
     assert "its own split is 3" in ppmn("evaluate", tmp_path, "folder", "--data", people, "--split", 0, status=1)
 
 
 def test_index_search_and_compare(ppmn, run, people, tmp_path):
-    gallery, index, probe = shutil.copytree(people / "0001", tmp_path / "gallery"), tmp_path / "index", people / "0001/east/0.png"
+    gallery, index, probe = (
+        shutil.copytree(people / "0001", tmp_path / "gallery"),
+        tmp_path / "index",
+        people / "0001/east/0.png",
+    )
     shutil.copy(people / "0002/west/0.png", gallery / "\x1b[31mred.png")
     (gallery / "empty.jpg").touch()
     assert "empty.jpg" in ppmn("index", run, gallery, "--out", index, status=3)
@@ -111,7 +132,9 @@ def test_demo(ppmn, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["matches.png"]
 
 
-@pytest.mark.parametrize(("script", "expected"), [("train_and_search.py", "best match"), ("drop_in.py", "the same result: True")])
+@pytest.mark.parametrize(
+    ("script", "expected"), [("train_and_search.py", "best match"), ("drop_in.py", "the same result: True")]
+)
 def test_examples(script, expected, people, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [script, str(people), str(tmp_path), "3"])
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / script), run_name="__main__")

@@ -41,7 +41,9 @@ def test_equals_the_definition(histogram_kernel, count, height, width, radius, l
 def test_colours_on_the_edges_of_bins(histogram_kernel):
     levels = torch.tensor([0, 1, 2, 3, 4, 31, 32, 48, 64, 96, 127, 128, 192, 224, 254, 255], dtype=torch.uint8)
     images = torch.cartesian_prod(levels, levels, levels).T.reshape(1, 3, 64, 64).to(histogram_kernel.device)
-    assert torch.equal(color_texture_maps(images, backend=histogram_kernel.backend).double().cpu(), plain_histograms(images))
+    assert torch.equal(
+        color_texture_maps(images, backend=histogram_kernel.backend).double().cpu(), plain_histograms(images)
+    )
 
 
 def test_white_fills_whole_windows_and_padding_counts_nowhere(histogram_kernel):
@@ -65,7 +67,9 @@ def test_registration():
 
 def test_compiles_whole():
     images = noise(2, 3, 16, 12)
-    assert torch.equal(torch.compile(ColorTextureMaps(), fullgraph=True, backend="aot_eager")(images), color_texture_maps(images))
+    assert torch.equal(
+        torch.compile(ColorTextureMaps(), fullgraph=True, backend="aot_eager")(images), color_texture_maps(images)
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,15 @@ from ppmn_fast.data.datasets import BENCHMARKS
 FILES = {
     "viper": [f"VIPeR/cam_{c}/{3 * p:03d}_{a}.bmp" for p in range(40) for c, a in (("a", 45), ("b", 180))],
     "cuhk01-100": [f"CUHK01/campus/{p:04d}00{k}.png" for p in range(1, 131) for k in range(1, 5)],
-    "prid450s": [f"prid_450s/cam_{c}/{kind}_{p:04d}.png" for p in range(1, 41) for c in "ab" for kind in ("img", "man")],
+    "prid450s": [
+        f"prid_450s/cam_{c}/{kind}_{p:04d}.png" for p in range(1, 41) for c in "ab" for kind in ("img", "man")
+    ],
     "ilids": [f"i-LIDS_Pedestrian/Persons/{p:04d}{k:03d}.jpg" for p in range(1, 42) for k in range(1, 4)],
-    "prid2011": [f"prid_2011/single_shot/cam_{c}/person_{p:04d}.png" for c, n in (("a", 205), ("b", 230)) for p in range(1, n + 1)],
+    "prid2011": [
+        f"prid_2011/single_shot/cam_{c}/person_{p:04d}.png"
+        for c, n in (("a", 205), ("b", 230))
+        for p in range(1, n + 1)
+    ],
     "market1501": [
         f"Market-1501-v15.09.15/{part}/{person}_c{camera}s1_000151_01.jpg"
         for part, people, cameras in [
@@ -75,7 +81,10 @@ def test_cuhk03(tmp_path, name):
         def crop(pair, row, slot):
             return cell([0, 0], "u8") if slot == 4 else cell(np.full((9 + slot, 5, 3), (pair, row, slot)), "u1")
 
-        pairs = [cell([[crop(pair, row, slot) for slot in range(10)] for row in range(1, 5)], h5py.ref_dtype) for pair in range(1, 6)]
+        pairs = [
+            cell([[crop(pair, row, slot) for slot in range(10)] for row in range(1, 5)], h5py.ref_dtype)
+            for pair in range(1, 6)
+        ]
         mat[name.split("-")[1]] = np.array([pairs], h5py.ref_dtype)
         mat["testsets"] = np.array([[cell([[1, 2], [3, 4], [2, 1]], "f8")]], h5py.ref_dtype)
     dataset = open_dataset(name, tmp_path)

@@ -14,7 +14,10 @@ def folder(tmp_path):
 
 
 def table(folder):
-    rows = [f"{path.relative_to(folder.parent)},p{path.parts[-3]},{path.parts[-2]}\n" for path in sorted(folder.rglob("*.png"))]
+    rows = [
+        f"{path.relative_to(folder.parent)},p{path.parts[-3]},{path.parts[-2]}\n"
+        for path in sorted(folder.rglob("*.png"))
+    ]
     return "path,person,camera\n" + "".join(rows)
 
 
@@ -71,7 +74,13 @@ def test_problems_are_reported_and_their_pictures_left_out(folder):
     shutil.copy(folder / "0003/east/0.png", folder / "0003/west/copy.png")
     shutil.copy(folder / "0004/east/0.png", folder / "loose.png")
     dataset = open_dataset("folder", folder)
-    for text in ["0000/east/0.png is not a picture", "several people", "copy.png", "loose.png", "only one picture: 0000, 0001"]:
+    for text in [
+        "0000/east/0.png is not a picture",
+        "several people",
+        "copy.png",
+        "loose.png",
+        "only one picture: 0000, 0001",
+    ]:
         assert text in dataset.summary()
     used = np.concatenate(division(dataset))
     assert len(used) == len(set(used)) == 20

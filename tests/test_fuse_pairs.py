@@ -19,7 +19,10 @@ SAMPLES = {
 
 def problem(probes, gallery, shape, outputs, size, pool, kernel, dtype=torch.float32, chosen=None):
     weight = torch.randn(outputs, shape[0], size, size) / (shape[0] * size * size) ** 0.5
-    inputs = [x.to(kernel.device, dtype) for x in (torch.randn(probes, *shape), torch.randn(gallery, *shape), weight, torch.randn(outputs) - 0.5)]
+    inputs = [
+        x.to(kernel.device, dtype)
+        for x in (torch.randn(probes, *shape), torch.randn(gallery, *shape), weight, torch.randn(outputs) - 0.5)
+    ]
     i, j = chosen or torch.cartesian_prod(torch.arange(probes), torch.arange(gallery)).T
     chosen = chosen and tuple(x.to(kernel.device) for x in chosen)
 
@@ -82,6 +85,8 @@ def test_large_float16_activations_stay_finite(kernel):
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_registration(size):
-    a, b, weight, bias = (torch.randn(s, requires_grad=True) for s in [(2, 10, 5, 6), (3, 10, 5, 6), (8, 6, size, size), (8,)])
+    a, b, weight, bias = (
+        torch.randn(s, requires_grad=True) for s in [(2, 10, 5, 6), (3, 10, 5, 6), (8, 6, size, size), (8,)]
+    )
     arguments = a, b, torch.tensor([0, 1, 1]), torch.tensor([2, 0, 1]), weight, bias, 3, True, "cpp"
     assert set(torch.library.opcheck(_kernel, arguments).values()) == {"SUCCESS"}

@@ -36,7 +36,9 @@ def assert_holds(index, model, gallery, probes, **options):
     paths = sorted(gallery.rglob("*.png"))
     expected = model.score(read_pictures(probes), read_pictures(paths))
     for matches, row in zip(index.search(probes, top=99, **options), expected, strict=True):
-        assert dict(matches) == pytest.approx(dict(zip(map(str, paths), row.tolist())), abs=0.02 * expected.std().item() + 0.005)
+        assert dict(matches) == pytest.approx(
+            dict(zip(map(str, paths), row.tolist())), abs=0.02 * expected.std().item() + 0.005
+        )
         assert [match.score for match in matches] == sorted((match.score for match in matches), reverse=True)
 
 

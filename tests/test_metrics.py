@@ -32,7 +32,10 @@ def test_against_a_loop_and_scikit_learn(seed, levels, with_cameras):
 def test_single_shot_is_the_mean_over_all_galleries_in_any_order():
     rng = np.random.default_rng(0)
     scores, queries, gallery = rng.random((60, 9)), np.arange(60) % 3, np.arange(9) // 3
-    every = [evaluate(scores[:, pick], queries, [0, 1, 2])["rank1"] for pick in itertools.product(range(3), range(3, 6), range(6, 9))]
+    every = [
+        evaluate(scores[:, pick], queries, [0, 1, 2])["rank1"]
+        for pick in itertools.product(range(3), range(3, 6), range(6, 9))
+    ]
     result, order = evaluate(scores, queries, gallery, single_shot=True), rng.permutation(9)
     assert result["rank1"] == pytest.approx(np.mean(every), abs=1.5)  # three standard errors of 6,000 draws
     assert evaluate(scores[:, order], queries, gallery[order], single_shot=True) == result
@@ -40,7 +43,9 @@ def test_single_shot_is_the_mean_over_all_galleries_in_any_order():
 
 @pytest.mark.parametrize("single_shot", [False, True])
 def test_ties_earn_nothing_and_a_small_gallery_has_a_full_curve(single_shot):
-    result = evaluate(torch.zeros(2, 3, dtype=torch.bfloat16), ["ann", "cy"], ["ann", "bo", "cy"], single_shot=single_shot)
+    result = evaluate(
+        torch.zeros(2, 3, dtype=torch.bfloat16), ["ann", "cy"], ["ann", "bo", "cy"], single_shot=single_shot
+    )
     assert result["cmc"] == [0, 0] + [100] * 8
     assert result["mAP"] == pytest.approx(100 / 3)
 

@@ -64,7 +64,11 @@ def test_the_ctm_model_is_the_papers():
             x = F.max_pool2d(x, 3, 2, ceil_mode=True) if number < 2 else x
         return x
 
-    x = plain_head(stream.matching, trunk(color_texture_maps(a)), trunk(color_texture_maps(b))).permute(0, 2, 3, 1).flatten(1)
+    x = (
+        plain_head(stream.matching, trunk(color_texture_maps(a)), trunk(color_texture_maps(b)))
+        .permute(0, 2, 3, 1)
+        .flatten(1)
+    )
     for layer in (stream.fc6, *model.classifier.hidden):
         x = F.linear(x, layer.weight, layer.bias).relu()
     assert [len(conv.weight) for conv in convs] == [128, 256, 512]
@@ -160,7 +164,10 @@ def test_save_and_load(model, tmp_path):
         (lambda tensors, header: tensors.pop("classifier.out.bias"), "Missing key"),
         (lambda tensors, header: header.update(format_version=2), "format 2"),
         (lambda tensors, header: header.pop("kind"), "not a ppmn_fast model"),
-        (lambda tensors, header: header["config"].update(streams=["sc"], backbone="hf-hub:someone/net"), "name of a timm model"),
+        (
+            lambda tensors, header: header["config"].update(streams=["sc"], backbone="hf-hub:someone/net"),
+            "name of a timm model",
+        ),
     ],
 )
 def test_a_wrong_file_is_an_error(small, tmp_path, spoil, message):
@@ -188,7 +195,9 @@ def test_googlenet_takes_its_download(monkeypatch):
     assert all(torch.equal(x, made_up.state_dict()[key]) for key, x in trunk.net.state_dict().items())
     assert trunk.net.inception5b.branch2[1].conv.dilation == (2, 2)
     assert trunk(pictures(1)).shape == (1, 1024, 10, 5)
-    assert trunk.inputs(torch.tensor([0, 255]).expand(1, 3, 1, 2), torch.float32)[0, 0].tolist() == [pytest.approx([-1, 1])]
+    assert trunk.inputs(torch.tensor([0, 255]).expand(1, 3, 1, 2), torch.float32)[0, 0].tolist() == [
+        pytest.approx([-1, 1])
+    ]
 
 
 def test_a_failed_download_is_an_error(monkeypatch):

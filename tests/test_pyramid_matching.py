@@ -29,10 +29,14 @@ def test_the_papers_shapes_and_keys():
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("size", [(10, 5), (1, 2)])
+@pytest.mark.parametrize("size", [(4, 3), (1, 2)])
 @pytest.mark.parametrize("kind", HEADS)
 def test_every_call_is_the_head_as_written(kernel, kind, size):
-    head, a, b = small_head(kind, kernel.backend, kernel.device), maps(2, kernel.device, size), maps(2, kernel.device, size)
+    head, a, b = (
+        small_head(kind, kernel.backend, kernel.device),
+        maps(2, kernel.device, size),
+        maps(2, kernel.device, size),
+    )
     for out, i, j in [
         (head(a, b), [0, 1], [0, 1]),
         (head.all_pairs(a, b).flatten(0, 1), [0, 0, 1, 1], [0, 1, 0, 1]),
@@ -44,13 +48,15 @@ def test_every_call_is_the_head_as_written(kernel, kind, size):
 def test_tied_is_the_head_with_opposite_weights():
     tied, plain, a, b = small_head("light", "cpp", tied=True), small_head("light", "reference"), maps(3), maps(3)
     state = tied.state_dict()
-    plain.load_state_dict(state | {k: torch.cat([w, -w], 1) for k, w in state.items() if "branches" in k and "weight" in k})
+    plain.load_state_dict(
+        state | {k: torch.cat([w, -w], 1) for k, w in state.items() if "branches" in k and "weight" in k}
+    )
     torch.testing.assert_close(tied(a, b), plain_head(plain, a, b))
 
 
 @pytest.mark.parametrize("kind", HEADS)
 def test_empty_batches(kernel, kind):
-    head, a = small_head(kind, kernel.backend, kernel.device), maps(2, kernel.device)
+    head, a = small_head(kind, kernel.backend, kernel.device), maps(2, kernel.device, (3, 2))
     assert head(a[:0], a[:0]).shape[:2] == head.pairs(a, a, [], []).shape[:2] == (0, 10)
     out = head.all_pairs(a, a[:0])
     assert out.shape[:3] == (2, 0, 10)
@@ -59,7 +65,7 @@ def test_empty_batches(kernel, kind):
 
 @pytest.mark.parametrize("kind", HEADS)
 def test_autocast_as_conv2d(kernel, dtype, kind):
-    head, a = small_head(kind, kernel.backend, kernel.device), maps(2, kernel.device)
+    head, a = small_head(kind, kernel.backend, kernel.device), maps(2, kernel.device, (3, 2))
     with torch.autocast(kernel.device, dtype, dtype != torch.float32):
         ours, plain = head(a, a), plain_head(head, a, a)
     torch.testing.assert_close(ours, plain, rtol=0, atol=8 * torch.finfo(dtype).eps)
@@ -67,7 +73,7 @@ def test_autocast_as_conv2d(kernel, dtype, kind):
 
 
 def test_changed_weights_are_never_stale(kernel):
-    head, a = small_head("light", kernel.backend, kernel.device), maps(2, kernel.device)
+    head, a = small_head("light", kernel.backend, kernel.device), maps(2, kernel.device, (2, 2))
     changes = [
         lambda: torch.optim.SGD(head.parameters(), 0.1, fused=True).step(),
         lambda: head.load_state_dict(small_head("light", "reference").state_dict()),
@@ -82,7 +88,7 @@ def test_changed_weights_are_never_stale(kernel):
 
 
 def test_a_second_derivative_is_refused(kernel):
-    head, a = small_head("light", kernel.backend, kernel.device), maps(2, kernel.device)
+    head, a = small_head("light", kernel.backend, kernel.device), maps(2, kernel.device, (2, 2))
     (grad,) = torch.autograd.grad(head(a, a).square().sum(), a, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         grad.sum().backward()

@@ -20,7 +20,15 @@ from ppmn_fast.training.validation import fit_log_odds
 from tests.checks import python, same_weights
 
 QUICK = {"streams": "ctm", "steps": 6, "people": 4, "device": "cpu"}
-PAPER = {"recipe": "paper", "head": "light", "steps": 20, "sc_pairs": 3, "ctm_pairs": 6, "fusion_pairs": 3, "device": "cpu"}
+PAPER = {
+    "recipe": "paper",
+    "head": "light",
+    "steps": 20,
+    "sc_pairs": 3,
+    "ctm_pairs": 6,
+    "fusion_pairs": 3,
+    "device": "cpu",
+}
 PAPER |= {"candidates": 20, "hard_negatives": 4}
 
 
@@ -79,8 +87,19 @@ def test_mining_keeps_the_best_scored_strangers(run, dataset):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(people, dataset, tmp_path):
-    options = "--streams ctm --steps 20 --people 4 --device cpu --checkpoint-seconds 0".split()
-    command = [sys.executable, "-m", "ppmn_fast", "train", "folder", "--data", people, "--out", tmp_path / "killed", *options]
+    options = ["--streams", "ctm", "--steps", "20", "--people", "4", "--device", "cpu", "--checkpoint-seconds", "0"]
+    command = [
+        sys.executable,
+        "-m",
+        "ppmn_fast",
+        "train",
+        "folder",
+        "--data",
+        people,
+        "--out",
+        tmp_path / "killed",
+        *options,
+    ]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         while not (tmp_path / "killed/log.jsonl").exists() and process.poll() is None:
             time.sleep(0.01)
@@ -91,8 +110,20 @@ def test_a_killed_run_resumes_to_the_same_weights(people, dataset, tmp_path):
 
 
 def test_two_processes(people, dataset, tmp_path):
-    options = f"folder --data {people} --out {tmp_path / 'two'} --streams ctm --steps 30 --people 4 --device cpu".split()
-    result = python("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "ppmn_fast", "train", *options)
+    options = (
+        f"folder --data {people} --out {tmp_path / 'two'} --streams ctm --steps 30 --people 4 --device cpu".split()
+    )
+    result = python(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "-m",
+        "ppmn_fast",
+        "train",
+        *options,
+    )
     assert result.returncode == 0, result.stderr[-2000:]
     assert result.stdout.count("training people") == 1
     assert RunFolder(tmp_path / "two").read_settings()["facts"]["processes"] == 2
@@ -127,7 +158,12 @@ def test_seen_people_are_refused_through_init_and_after_renaming(run, people, da
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"steps": 0}, "at least 1"), ({"momentum": 0.5}, "no setting momentum"), ({"rates": "1,2"}, "rate for each"), ({"learning_rate": float("nan")}, "at least 0")],
+    [
+        ({"steps": 0}, "at least 1"),
+        ({"momentum": 0.5}, "no setting momentum"),
+        ({"rates": "1,2"}, "rate for each"),
+        ({"learning_rate": float("nan")}, "at least 0"),
+    ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(dataset, tmp_path, settings, message):
     with pytest.raises(ValueError, match=message):
@@ -138,9 +174,14 @@ def test_bad_settings_are_refused_before_anything_is_written(dataset, tmp_path, 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=2, max_size=6))
 def test_partners_are_the_same_person_from_another_view(dataset, cameras):
     people, flat = np.repeat(np.arange(len(cameras)), list(map(len, cameras))), np.concatenate(cameras)
-    sampler, rng = Sampler(dataclasses.replace(dataset, people=people, cameras=flat, train=np.arange(len(flat)))), np.random.default_rng(0)
+    sampler, rng = (
+        Sampler(dataclasses.replace(dataset, people=people, cameras=flat, train=np.arange(len(flat)))),
+        np.random.default_rng(0),
+    )
     anchors = np.arange(len(flat)).repeat(5)
-    for a, b, c in zip(*(sampler.rows[x] for x in (anchors, sampler.partner_of(anchors, rng), sampler.stranger_to(anchors, rng)))):
+    for a, b, c in zip(
+        *(sampler.rows[x] for x in (anchors, sampler.partner_of(anchors, rng), sampler.stranger_to(anchors, rng)))
+    ):
         own = cameras[people[a]]
         assert people[a] == people[b] != people[c]
         assert (flat[a] != flat[b], a != b) == (len(set(own)) > 1, len(own) > 1)

@@ -30,7 +30,9 @@ def launches(monkeypatch, dtype, images):
     def note(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3, **constants):
         values = dict(zip(kernel.arg_names, arguments)) | constants
         constants |= {name: None for name, value in values.items() if value is None}
-        types = {n: "constexpr" if n in constants else triton.runtime.jit.mangle_type(values[n]) for n in kernel.arg_names}
+        types = {
+            n: "constexpr" if n in constants else triton.runtime.jit.mangle_type(values[n]) for n in kernel.arg_names
+        }
         loose = [p.name for p in kernel.params if p.do_not_specialize or p.do_not_specialize_on_alignment]
         assert all(name in loose for name, kind in types.items() if kind == "i32"), "a new value would recompile"
         hints = {(k,): [["tt.divisibility", 16]] for k, n in enumerate(types) if types[n][0] == "*" and n not in loose}
@@ -42,13 +44,15 @@ def launches(monkeypatch, dtype, images):
 
     monkeypatch.setattr(triton.runtime.jit.JITFunction, "run", note)
     kernels, maps = kernels_of("triton"), tensor(images, 10, 5, 1024)
-    for algorithm, rates in [("direct", (1, 2, 3)), ("spectral", (3,))][: 1 + (dtype != torch.float32)]:
+    for algorithm, rates in [("direct", (1, 2, 3)), ("spectral", (1,))][: 1 + (dtype != torch.float32)]:
         pyramid = Convolution(kernels, [tensor(256, 2048, 3, 3) for _ in rates], rates, dtype, algorithm)
         out = pyramid.forward([maps, maps], tensor(pyramid.outputs, dtype=torch.float32), True)
-        pyramid.backward(out, [maps, maps], tensor(images, 10, 5, 2048), tensor(pyramid.outputs, 9, 2048, dtype=torch.float32))
+        pyramid.backward(
+            out, [maps, maps], tensor(images, 10, 5, 2048), tensor(pyramid.outputs, 9, 2048, dtype=torch.float32)
+        )
     pairs = Pairs(maps.flatten(1, 2), maps.flatten(1, 2), *[tensor(images, dtype=torch.int64)] * 2)
     for size, pool in [(1, 2), (3, 3)][: 1 + (dtype != torch.float32)]:
-        fusion = Fusion(kernels, tensor(256, 1024, size, size), Pooling.of(10, 5, pool), dtype)
+        fusion = Fusion(kernels, tensor(256, 1024, size, size), Pooling.of(10, 5, pool), dtype, images)
         out = fusion.forward(pairs, tensor(256, dtype=torch.float32), None)
         winners = tensor(*out.shape, dtype=torch.uint8)
         fusion.backward(pairs, fusion.forward(pairs, tensor(256, dtype=torch.float32), winners), winners)
@@ -59,16 +63,27 @@ def test_a_new_batch_size_compiles_nothing(monkeypatch):
     assert launches(monkeypatch, torch.bfloat16, 1).keys() == launches(monkeypatch, torch.bfloat16, 70_001).keys()
 
 
-@pytest.mark.parametrize(("architecture", "kind"), [(80, "bfloat16"), (90, "bfloat16"), (80, "float32"), (90, "float32")])
+@pytest.mark.parametrize(
+    ("architecture", "kind"), [(80, "bfloat16"), (90, "bfloat16"), (80, "float32"), (90, "float32")]
+)
 def test_compiles_for_tensor_cores_without_spills(monkeypatch, tmp_path, architecture, kind):
+    unfit = []
     target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
     for source, options in launches(monkeypatch, getattr(torch, kind), 100).values():
         compiled = triton.compile(source, target, options)
         (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"], text=True)
+        report = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"], text=True
+        )
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
         product = next((name for name in ("wgmma", "mma.sync") if name in compiled.asm["ptx"]), None)
-        print(f"{source.fn.__module__}.{source.name}: {registers} registers, {stack} B stack, {compiled.metadata.shared} B shared, {product}")
-        assert compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
-        assert stack == 0
-        assert product or source.name == "_add_pair_grads"
+        print(
+            f"{source.fn.__module__}.{source.name}: {registers} registers, {stack} B stack, {compiled.metadata.shared} B shared, {product}"
+        )
+        if (
+            compiled.metadata.shared > SMALLEST_SHARED_MEMORY
+            or stack
+            or not (product or source.name == "_add_pair_grads")
+        ):
+            unfit.append(source.name)
+    assert not unfit

@@ -19,4 +19,6 @@ def pointwise_backward(
     """Adds to `sums`, the float32 gradients of a, b and the weight ([outputs, 1, channels])."""
     matrix = weight.flatten(1).to(grad.dtype).float().contiguous()[None]
     targets = maps(sums[0]), maps(sums[1]), maps(sums[2].transpose(0, 1))
-    launch("pointwise_backward", grad.dtype, described(pairs), maps(matrix), pooling, maps(grad), maps(winners), *targets)
+    launch(
+        "pointwise_backward", grad.dtype, described(pairs), maps(matrix), pooling, maps(grad), maps(winners), *targets
+    )

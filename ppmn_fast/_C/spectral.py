@@ -1,6 +1,8 @@
 """The steps of a spectral convolution on the CPU. Maps and spectra are [images, positions, channels]."""
 
+import math
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +13,16 @@ from ppmn_fast._C.products import PANEL, Job, Plan, Term, Walk, pack_batch, pack
 from ppmn_fast.kernels.geometry import Pairs, Pooling
 from ppmn_fast.kernels.spectrum import Transform, cost
 
+FEW_IMAGES = 192  # do not repay writing the weights' spectrum to memory
 
-def spectral_cost(images: int, height: int, width: int, rate: int, sizes: tuple[int, int], half: bool, reused: bool) -> float:
+
+def spectral_cost(
+    images: int, height: int, width: int, rate: int, sizes: tuple[int, int], half: bool, reused: bool
+) -> float:
     """Time for each image, in units of one tap of the direct form. The constants are fitted to measurements."""
     products, transform = cost(height, width, rate)
-    speed = 2 if half else 1
-    weights = (4 if reused else 24) * speed
-    return products * (1 + weights / images) + 2.5 * speed * transform * sum(1 / size for size in sizes)
+    weights = 6 if reused else 80 if half else 34
+    return products * (1 + weights / images) + (9 if half else 5) * transform * sum(1 / size for size in sizes)
 
 
 @lru_cache(maxsize=256)
@@ -40,7 +45,9 @@ def _launch(kernel: str, dtype: torch.dtype, matrix: Transform, *arguments: obje
 def transform(
     matrix: Transform, x: Tensor, out: Tensor, bias: Tensor | None = None, relu: bool = False, accumulate: bool = False
 ) -> None:
-    _launch("transform", x.dtype, matrix, maps(x), maps(out), address(bias), relu, accumulate, out.dtype == torch.float32)
+    _launch(
+        "transform", x.dtype, matrix, maps(x), maps(out), address(bias), relu, accumulate, out.dtype == torch.float32
+    )
 
 
 def transform_pairs(matrix: Transform, pairs: Pairs, out: Tensor) -> None:
@@ -61,9 +68,26 @@ def add_pair_grads(pairs: Pairs, grad: Tensor, a_grad: Tensor, b_grad: Tensor) -
     launch("add_pair_grads", grad.dtype, described(pairs), maps(grad), maps(a_grad), maps(b_grad))
 
 
-def weight_spectrum(matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
+class Taps(NamedTuple):
+    """Packed weights whose spectrum the product makes as it goes."""
+
+    packed: Tensor
+    matrix: Transform
+
+
+@lru_cache(maxsize=256)
+def _mixtures(matrix: Transform, transposed: bool = False) -> np.ndarray:
+    return np.ascontiguousarray(matrix.dense().T if transposed else matrix.dense(), np.float32)
+
+
+def weight_spectrum(
+    matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False, images: float = math.inf
+) -> Tensor | Taps:
+    """The weights for `multiply`, on `images` in all."""
     # The transform mixes taps and nothing else, so it can run on weights that are already packed.
     taps = pack_weights([weight], dtype, transposed).view(9, -1)
+    if images <= FEW_IMAGES:
+        return Taps(taps, matrix)
     out = empty(taps, matrix.rows, taps.shape[1])
     run = np.gcd(taps.shape[1], 2048).item()
     transform(matrix, taps.view(9, -1, run).transpose(0, 1), out.view(matrix.rows, -1, run).transpose(0, 1))
@@ -86,29 +110,17 @@ def _multiply_plan(shape: torch.Size, columns: int, dtype: torch.dtype) -> Plan:
     )
 
 
-def multiply(spectrum: Tensor, weights: Tensor, out: Tensor) -> None:
+def multiply(spectrum: Tensor, weights: Tensor | Taps, out: Tensor) -> None:
     """out[:, f] = spectrum[:, f] @ weights[f]"""
-    _multiply_plan(spectrum.shape, out.shape[2], spectrum.dtype).run([spectrum], weights, out)
+    if isinstance(weights, Taps):
+        taps = weights.packed.data_ptr(), _mixtures(weights.matrix).ctypes.data
+        launch("multiply_by_taps", out.dtype, maps(spectrum), *taps, maps(out))
+    else:
+        _multiply_plan(spectrum.shape, out.shape[2], spectrum.dtype).run([spectrum], weights, out)
 
 
-@lru_cache(maxsize=256)
-def _correlate_plan(shape: torch.Size, depth: int) -> Plan:
-    outputs, products, channels = shape
-    panel_words, row_size = products * depth * PANEL, products * channels
-    jobs = (
-        Job(
-            outputs,
-            channels,
-            Walk(f * depth * PANEL, panel_words, column=1),
-            Walk(f * channels, PANEL * row_size, column=row_size),
-            [Term(0, 0, depth, f * depth * PANEL, panel_words)],
-            width=PANEL,
-        )
-        for f in range(products)
-    )
-    return Plan(jobs, step=PANEL)
-
-
-def correlate(grad: Tensor, spectrum: Tensor, out: Tensor) -> None:
-    """out[:, f] = grad[:, f].T @ spectrum[:, f]"""
-    _correlate_plan(out.shape, words(len(grad), grad.dtype)).run([pack_batch([grad])], pack_batch([spectrum]), out)
+def add_weight_grad(matrix: Transform, grad: Tensor, spectrum: Tensor, out: Tensor) -> None:
+    """Adds the transform of grad[:, f].T @ spectrum[:, f] to `out`, float32 [outputs, 9, channels]."""
+    packed, sizes = [pack_batch([grad]), pack_batch([spectrum])], (grad.shape[1], words(len(grad), grad.dtype))
+    mixtures = _mixtures(matrix, transposed=True)
+    launch("correlate", grad.dtype, *map(address, packed), *sizes, mixtures.ctypes.data, maps(out))

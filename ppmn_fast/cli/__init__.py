@@ -21,6 +21,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"ppmn: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        advice = {"train": "; go on with --resume", "reproduce": "; run it again to go on", "index": "; run it again to go on"}
+        advice = {
+            "train": "; go on with --resume",
+            "reproduce": "; run it again to go on",
+            "index": "; run it again to go on",
+        }
         print(f"\nppmn: interrupted{advice.get(options['command'], '')}", file=sys.stderr)
         return 130

@@ -68,7 +68,11 @@ def evaluate(
         print(f"ppmn: {printable(problem)}", file=sys.stderr)
     result = ppmn_fast.evaluate(loaded, opened, **options)
     text = "{protocol}\nrank-1 {rank1:.2f}  rank-5 {rank5:.2f}  rank-10 {rank10:.2f}  mAP {mAP:.2f}  "
-    print(json.dumps(result) if as_json else (text + "({queries} probes, {gallery} gallery pictures, {skipped} skipped)").format(**result))
+    print(
+        json.dumps(result)
+        if as_json
+        else (text + "({queries} probes, {gallery} gallery pictures, {skipped} skipped)").format(**result)
+    )
 
 
 def reproduce(place: Place, dataset: str, data: str, out: str, resume: bool = True, **options: Any) -> None:
@@ -95,7 +99,13 @@ def _check_picture_name(picture: str | None, inputs: list[str]) -> None:
 
 
 def search(
-    place: Place, index: str, probes: list[str], dtype: torch.dtype, picture: str | None = None, as_json: bool = False, **options: Any
+    place: Place,
+    index: str,
+    probes: list[str],
+    dtype: torch.dtype,
+    picture: str | None = None,
+    as_json: bool = False,
+    **options: Any,
 ) -> None:
     from ppmn_fast.retrieval.drawing import draw_matches
 
@@ -104,7 +114,11 @@ def search(
         options["shortlist"] = None
     results = ppmn_fast.Index(index, *place, dtype).search(probes, **options)
     if as_json:
-        print(json.dumps([{"probe": probe, "matches": [m._asdict() for m in found]} for probe, found in zip(probes, results)]))
+        print(
+            json.dumps(
+                [{"probe": probe, "matches": [m._asdict() for m in found]} for probe, found in zip(probes, results)]
+            )
+        )
     for probe, found in () if as_json else zip(probes, results):
         lines = [f"{rank:4}  {match.score:+7.2f}  {printable(match.path)}" for rank, match in enumerate(found, 1)]
         print(printable(probe), *(["rank    score  picture", *lines] if found else ["  nobody"]), sep="\n")
@@ -112,7 +126,9 @@ def search(
         draw_matches(probes, results, picture)
 
 
-def compare(place: Place, model: str, a: str, b: str, dtype: torch.dtype, picture: str | None = None, as_json: bool = False) -> None:
+def compare(
+    place: Place, model: str, a: str, b: str, dtype: torch.dtype, picture: str | None = None, as_json: bool = False
+) -> None:
     from ppmn_fast.retrieval.drawing import draw_influence
 
     _check_picture_name(picture, [a, b])
@@ -131,4 +147,6 @@ def export(place: Place, model: str, out: str) -> None:
     print("wrote " + " and ".join(printable(str(path)) for path in export_onnx(load(model), out)))
 
 
-COMMANDS: dict[str, Any] = {f.__name__: f for f in (demo, info, train, evaluate, reproduce, index, search, compare, export)}
+COMMANDS: dict[str, Any] = {
+    f.__name__: f for f in (demo, info, train, evaluate, reproduce, index, search, compare, export)
+}

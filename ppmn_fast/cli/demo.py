@@ -37,7 +37,10 @@ def _print_speeds(device: torch.device, backend: str) -> None:
         return functional.color_texture_maps(images, backend=share(name, "color_texture_maps"))
 
     print(f"\nSpeed beside eager PyTorch, on {device} in {dtype}:")
-    for title, work in {"colour-texture maps of 64 pictures": histograms, "the paper's head on 16 x 16 pairs": matching}.items():
+    for title, work in {
+        "colour-texture maps of 64 pictures": histograms,
+        "the paper's head on 16 x 16 pairs": matching,
+    }.items():
         ours, plain = _seconds(lambda: work(backend)), _seconds(lambda: work("reference"))  # noqa: B023
         print(f"  {title}: {1e3 * ours:.1f} ms against {1e3 * plain:.1f} ms, {plain / ours:.1f}x")
 
@@ -49,7 +52,9 @@ def run_demo(out: Path, device: torch.device, backend: str, seed: int) -> None:
         work = Path(name)
         write_people(work / "people", range(PEOPLE), seed=seed)
         dataset = open_dataset("folder", work / "people")
-        model = train(dataset, work / "run", streams="ctm", steps=STEPS, people=16, seed=seed, device=device, backend=backend)
+        model = train(
+            dataset, work / "run", streams="ctm", steps=STEPS, people=16, seed=seed, device=device, backend=backend
+        )
         result, people = evaluate(model, dataset, dtype=dtype), len(dataset.names(dataset.test.probes))
         print(f"\nOn {people} unseen people, rank-1 is {result['rank1']:.1f}%; chance is {100 / people:.1f}%.")
 

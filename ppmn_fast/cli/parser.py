@@ -16,22 +16,34 @@ class Parser(argparse.ArgumentParser):
 
 def _add_dataset(command: Parser) -> None:
     command.add_argument("dataset", choices=DATASETS.split(), metavar="DATASET", help=DATASETS.replace(" ", ", "))
-    command.add_argument("--data", required=True, metavar="DIR", help="the unpacked download; for folder, a folder of people or a CSV file")
+    command.add_argument(
+        "--data",
+        required=True,
+        metavar="DIR",
+        help="the unpacked download; for folder, a folder of people or a CSV file",
+    )
 
 
 def _add_training(command: Parser) -> None:
     _add_dataset(command)
     command.add_argument("--out", required=True, metavar="RUN", help="the run's folder")
-    command.add_argument("--resume", action="store_true", help="go on from the last checkpoint, with the run's settings")
+    command.add_argument(
+        "--resume", action="store_true", help="go on from the last checkpoint, with the run's settings"
+    )
     command.add_argument("--checkpoint-seconds", type=float, metavar="S", help="between checkpoints (default: 45)")
     added = {"seed"}
-    for title, settings in [("either recipe", Settings), *((f"the {name} recipe", kind) for name, kind in RECIPES.items())]:
+    for title, settings in [
+        ("either recipe", Settings),
+        *((f"the {name} recipe", kind) for name, kind in RECIPES.items()),
+    ]:
         group = command.add_argument_group(f"settings of {title}")
         for one in (one for one in fields(settings) if one.name not in added):
             kind, choices = one.metadata["type"], one.metadata["choices"] or None
             meaning = one.metadata["help"] + f" (default: {one.default})" * (one.default is not None)
             metavar = None if choices else {int: "N", float: "X", str: "NAME"}[kind]
-            group.add_argument(f"--{one.name.replace('_', '-')}", type=kind, choices=choices, metavar=metavar, help=meaning)
+            group.add_argument(
+                f"--{one.name.replace('_', '-')}", type=kind, choices=choices, metavar=metavar, help=meaning
+            )
             added.add(one.name)
 
 
@@ -48,7 +60,11 @@ def parser() -> Parser:
         group.add_argument("--backend", choices=["auto", "reference", "cpp", "triton", "cupy"], help="(default: auto)")
         group.add_argument("--seed", type=int, metavar="N", help="of anything random (default: 0)")
         if infers:
-            group.add_argument("--precision", choices=["auto", "bf16", "fp16", "fp32"], help="auto is bf16 where the device computes in it")
+            group.add_argument(
+                "--precision",
+                choices=["auto", "bf16", "fp16", "fp32"],
+                help="auto is bf16 where the device computes in it",
+            )
         return one
 
     demo = command("demo", "train and search on made-up people, with no download")
@@ -64,13 +80,17 @@ def parser() -> Parser:
     _add_dataset(evaluate)
     evaluate.add_argument("--split", type=int, metavar="K", help="(default: the one that the model was trained on)")
     evaluate.add_argument("--by", choices=["both", "matcher", "embedding"], help="which part scores (default: both)")
-    evaluate.add_argument("--shortlist", type=int, metavar="K", help="match only the K nearest by embedding, as search does")
+    evaluate.add_argument(
+        "--shortlist", type=int, metavar="K", help="match only the K nearest by embedding, as search does"
+    )
 
     reproduce = command("reproduce", "train and test over the splits, beside the paper's figures")
     _add_training(reproduce)
     reproduce.add_argument("--splits", type=int, metavar="N", help="(default: 10)")
 
-    index = command("index", "encode a folder tree of pictures for search, or take up its changes", model=True, infers=True)
+    index = command(
+        "index", "encode a folder tree of pictures for search, or take up its changes", model=True, infers=True
+    )
     index.add_argument("folder", metavar="FOLDER")
     index.add_argument("--out", required=True, metavar="INDEX", help="the index's folder")
 
@@ -78,8 +98,12 @@ def parser() -> Parser:
     search.add_argument("index", metavar="INDEX")
     search.add_argument("probes", nargs="+", metavar="PROBE", help="a picture of one person")
     search.add_argument("--top", type=int, metavar="K", help="matches for each probe (default: 10)")
-    search.add_argument("--shortlist", type=int, metavar="K", help="candidates that the matcher ranks; 0 is all (default: 100)")
-    search.add_argument("--threshold", type=float, metavar="SCORE", help="the least score of a match; below it the answer is nobody")
+    search.add_argument(
+        "--shortlist", type=int, metavar="K", help="candidates that the matcher ranks; 0 is all (default: 100)"
+    )
+    search.add_argument(
+        "--threshold", type=float, metavar="SCORE", help="the least score of a match; below it the answer is nobody"
+    )
     search.add_argument("--picture", metavar="FILE", help="draw each probe beside its matches")
 
     compare = command("compare", "give the probability that two pictures show one person", model=True, infers=True)

@@ -25,7 +25,9 @@ class Decoded(NamedTuple):
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("PPMN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ppmn_fast"))
+    return Path(
+        os.environ.get("PPMN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ppmn_fast")
+    )
 
 
 def digest(value: object) -> str:
@@ -47,7 +49,9 @@ def decoded(owner: str, files: Sequence[Path], sources: Sequence[Any], read: Cal
             write_json(notes, {"state": state, **_decode_into(pixels, sources, read)})
         known = json.loads(notes.read_text())
         images = np.memmap(pixels, np.uint8, "r", shape=shape)
-    return Decoded(images, np.array(known["fingerprints"], np.int64), {int(row): why for row, why in known["errors"].items()})
+    return Decoded(
+        images, np.array(known["fingerprints"], np.int64), {int(row): why for row, why in known["errors"].items()}
+    )
 
 
 def _decode_into(path: Path, sources: Sequence[Any], read: Callable[[Any], np.ndarray]) -> dict[str, Any]:

@@ -45,13 +45,19 @@ class Dataset:
 
     def summary(self) -> str:
         parts = {"training": [self.train], "validation": self.validation[:2], "test": self.test[:2]}
-        counts = (f"{len(self.names(*rows))} {part} people ({sum(map(len, rows))} pictures)" for part, rows in parts.items())
-        return "\n".join([f"{self.name}, split {self.split}: {', '.join(counts)}", *(f"problem: {p}" for p in self.problems)])
+        counts = (
+            f"{len(self.names(*rows))} {part} people ({sum(map(len, rows))} pictures)" for part, rows in parts.items()
+        )
+        return "\n".join(
+            [f"{self.name}, split {self.split}: {', '.join(counts)}", *(f"problem: {p}" for p in self.problems)]
+        )
 
 
 def shuffled(names: Iterable[object], split: int) -> list[str]:
     """An order that depends on the names and the split alone, not on a library's random numbers."""
-    return sorted({str(name) for name in names}, key=lambda name: hashlib.sha256(ascii((split, name)).encode()).digest())
+    return sorted(
+        {str(name) for name in names}, key=lambda name: hashlib.sha256(ascii((split, name)).encode()).digest()
+    )
 
 
 def rows_of(people: np.ndarray, names: Iterable[str]) -> np.ndarray:

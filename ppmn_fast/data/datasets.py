@@ -27,11 +27,17 @@ def _across(listing: Listing, names: list[str]) -> Trial:
 
 
 def _divide(
-    listing: Listing, training: list[str], test: list[str], trial: Callable[[Listing, list[str]], Trial] = _across, held: int = 0
+    listing: Listing,
+    training: list[str],
+    test: list[str],
+    trial: Callable[[Listing, list[str]], Trial] = _across,
+    held: int = 0,
 ) -> Division:
     held = held or validation_share(len(training))
     if len(training) < held + 2 or len(test) < 2:
-        raise ValueError(f"it holds too few people for the protocol: {len(training)} to train on and {len(test)} to test")
+        raise ValueError(
+            f"it holds too few people for the protocol: {len(training)} to train on and {len(test)} to test"
+        )
     return Division(rows_of(listing.people, training[held:]), trial(listing, training[:held]), trial(listing, test))
 
 
@@ -73,8 +79,12 @@ def _market1501(listing: Listing, split: int) -> Division:
         probes = rows[np.unique(listing.people[rows], return_index=True)[1]]
         return Trial(probes, np.setdiff1d(rows, probes), camera_filter=True)
 
-    train, probes, gallery = (np.flatnonzero(listing.parts == part) for part in ("bounding_box_train", "query", "bounding_box_test"))
-    division = _divide(listing, shuffled(listing.people[train], split), shuffled(listing.people[probes], split), first_of_each)
+    train, probes, gallery = (
+        np.flatnonzero(listing.parts == part) for part in ("bounding_box_train", "query", "bounding_box_test")
+    )
+    division = _divide(
+        listing, shuffled(listing.people[train], split), shuffled(listing.people[probes], split), first_of_each
+    )
     return division._replace(test=Trial(probes, gallery, camera_filter=True))
 
 
@@ -95,8 +105,12 @@ BENCHMARKS = {
     "viper": Benchmark(layouts.VIPER, _two_views, SINGLE_SHOT),
     "prid450s": Benchmark(layouts.PRID450S, _two_views, SINGLE_SHOT),
     "ilids": Benchmark(layouts.ILIDS, _ilids, "the gallery is one random picture a person, and the rest are probes"),
-    "prid2011": Benchmark(layouts.PRID2011, _prid2011, "probes from camera A; the gallery is everyone in B not trained on"),
-    "market1501": Benchmark(layouts.MARKET1501, _market1501, "single query; a person under the query's camera is left out"),
+    "prid2011": Benchmark(
+        layouts.PRID2011, _prid2011, "probes from camera A; the gallery is everyone in B not trained on"
+    ),
+    "market1501": Benchmark(
+        layouts.MARKET1501, _market1501, "single query; a person under the query's camera is left out"
+    ),
 }
 
 
@@ -119,4 +133,6 @@ def open_dataset(name: str, data: PathLike, split: int = 0) -> Dataset:
     except ValueError as error:
         raise layout.error(Path(data), f"cannot be split: {error}") from error
     images, fingerprints, _ = listing.pictures
-    return Dataset(name, layout.source, split, protocol, images, fingerprints, listing.people, listing.cameras, *division)
+    return Dataset(
+        name, layout.source, split, protocol, images, fingerprints, listing.people, listing.cameras, *division
+    )

@@ -11,7 +11,9 @@ from ppmn_fast.data.dataset import Dataset, Trial, rows_of, shuffled, validation
 from ppmn_fast.data.pictures import decode, find_pictures
 from ppmn_fast.data.table import Entry, read_table
 
-EXPECTED = "pass a folder of PERSON/picture or PERSON/CAMERA/picture, or a CSV file of path, person and optionally camera"
+EXPECTED = (
+    "pass a folder of PERSON/picture or PERSON/CAMERA/picture, or a CSV file of path, person and optionally camera"
+)
 PROTOCOL = "each person's first camera (or first picture) against the rest"
 FEWEST_PEOPLE = 6
 MOST_TEST_PEOPLE, MOST_VALIDATION_PEOPLE, MOST_TRIAL_PICTURES = 500, 100, 5  # a trial costs the square of its size
@@ -37,10 +39,16 @@ def _usable(entries: list[Entry], pictures: Decoded, problems: list[str]) -> dic
             copies[fingerprint].append(row)
     for same in copies.values():
         if len({entries[row].person for row in same}) > 1:
-            problems.append(f"left out, because one picture is filed under several people: {_some([entries[r].path for r in same])}")
+            problems.append(
+                f"left out, because one picture is filed under several people: {_some([entries[r].path for r in same])}"
+            )
         else:
             rows[entries[same[0]].person].append(same[0])
-    if repeats := [entries[same[1]].path for same in copies.values() if len(same) > 1 and same[0] in rows.get(entries[same[0]].person, ())]:
+    if repeats := [
+        entries[same[1]].path
+        for same in copies.values()
+        if len(same) > 1 and same[0] in rows.get(entries[same[0]].person, ())
+    ]:
         problems.append(f"counted once, because they are copies: {_some(repeats)}")
     return rows
 
@@ -60,13 +68,18 @@ def open_folder(data: Path, split: int) -> Dataset:
     if not data.exists():
         raise FileNotFoundError(f"{data} does not exist; {EXPECTED}")
     problems: list[str] = []
-    entries = sorted(_list_folder(data, problems) if data.is_dir() else read_table(data), key=lambda e: (e.person, e.camera, e.path))
+    entries = sorted(
+        _list_folder(data, problems) if data.is_dir() else read_table(data), key=lambda e: (e.person, e.camera, e.path)
+    )
     if not entries:
         raise ValueError(f"{data} holds no person's pictures; {EXPECTED}")
     paths = [entry.path for entry in entries]
     pictures = decoded(f"folder {data.resolve()}", paths, paths, decode)
     rows = _usable(entries, pictures, problems)
-    people, cameras = np.array([e.person for e in entries]), np.unique([e.camera for e in entries], return_inverse=True)[1]
+    people, cameras = (
+        np.array([e.person for e in entries]),
+        np.unique([e.camera for e in entries], return_inverse=True)[1],
+    )
 
     names = shuffled((name for name in rows if len(rows[name]) > 1), split)
     if len(names) < FEWEST_PEOPLE:

@@ -50,7 +50,9 @@ class Layout(NamedTuple):
 
     def read(self, data: Path) -> Listing:
         root = self.root(data)
-        matches = {path: re.fullmatch(self.pattern, path.relative_to(root).as_posix().lower()) for path in find_pictures(root)}
+        matches = {
+            path: re.fullmatch(self.pattern, path.relative_to(root).as_posix().lower()) for path in find_pictures(root)
+        }
         fields = {path: match.groupdict() for path, match in matches.items() if match}
         if not fields:
             raise self.error(data, f"holds no picture of {self.source}")
@@ -133,5 +135,7 @@ def read_cuhk03(data: Path, boxes: str) -> Listing:
                         people.append(f"{pair}-{row:03d}")
                         cameras.append(slot // 5)
         tests = [[f"{pair:.0f}-{row:03.0f}" for pair, row in mat[cell][()].T] for cell in mat["testsets"][()].ravel()]
-        pictures = decoded(f"{boxes} {path.resolve()}", [path], crops, lambda cell: resized(Image.fromarray(mat[cell][()].T)))
+        pictures = decoded(
+            f"{boxes} {path.resolve()}", [path], crops, lambda cell: resized(Image.fromarray(mat[cell][()].T))
+        )
     return Listing(pictures, np.array(people), np.array(cameras), np.array([]), tests)

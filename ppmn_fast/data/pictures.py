@@ -60,7 +60,9 @@ def decode(path: PathLike) -> np.ndarray:
                 return resized(Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8)).convert("RGB"))
             return resized((picture.convert("RGBA") if picture.mode == "P" else picture).convert("RGB"))
     except Image.DecompressionBombError as error:
-        raise PictureError(f"{path} is past the limit of {MOST_PIXELS // 10**6} megapixels; crop it to one person") from error
+        raise PictureError(
+            f"{path} is past the limit of {MOST_PIXELS // 10**6} megapixels; crop it to one person"
+        ) from error
     except Image.UnidentifiedImageError as error:
         raise PictureError(f"{path} is not a picture in any of {', '.join(FORMATS)}") from error
     except (OSError, ValueError, SyntaxError) as error:

@@ -18,7 +18,11 @@ def draw_person(person: int, camera: str, shot: int, seed: int = 0) -> Image.Ima
     striped, carries = looks.random(2) < 0.5
     background = scene.integers(70, 190, (5, 3, 1)) + scene.integers(-25, 25, (5, 3, 3))
     picture = Image.fromarray(background.astype(np.uint8)).resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC)
-    pen, (x, y), stride = ImageDraw.Draw(picture), scene.integers((32, 2), (49, 14)).tolist(), int(scene.integers(4, 16))
+    pen, (x, y), stride = (
+        ImageDraw.Draw(picture),
+        scene.integers((32, 2), (49, 14)).tolist(),
+        int(scene.integers(4, 16)),
+    )
     for side in (-1, 1):
         pen.line((x + 7 * side, y + 78, x + stride * side, y + 140), trousers, 14)
         pen.line((x + 17 * side, y + 28, x + (16 + stride // 2) * side, y + 76), shirt, 8)

@@ -50,10 +50,14 @@ def _entries(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -
         if not any(cells.values()) or [label(cell) for cell in row] == header:
             continue
         if "".join(row[len(header) :]).strip():
-            raise ValueError(f"{path}, line {line}: more cells than the header has; quote a value that holds the separator")
+            raise ValueError(
+                f"{path}, line {line}: more cells than the header has; quote a value that holds the separator"
+            )
         for name in COLUMNS[:2]:
             if not cells.get(name) or "\n" in cells[name]:
-                raise ValueError(f"{path}, line {line}: the {name} is empty or spans lines; correct the row or remove it")
+                raise ValueError(
+                    f"{path}, line {line}: the {name} is empty or spans lines; correct the row or remove it"
+                )
         picture = path.parent / cells["path"].replace("\\", "/")
         if not picture.is_file():
             raise ValueError(f"{path}, line {line}: there is no file {picture}; paths count from the table's folder")

@@ -41,7 +41,11 @@ def _read(path: Path) -> Mapping[str, Tensor]:
     if not path.is_file():
         raise FileNotFoundError(f"there is no file of backbone weights at {path}")
     try:
-        return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        return (
+            safetensors.torch.load_file(path)
+            if path.suffix == ".safetensors"
+            else torch.load(path, "cpu", weights_only=True)
+        )
     except Exception as error:  # pickle and safetensors each have errors of their own
         raise ValueError(f"{path} does not hold a state_dict ({type(error).__name__})") from error
 

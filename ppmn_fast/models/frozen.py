@@ -104,7 +104,9 @@ class FrozenPPMN:
         self._projections: dict[str, list[FrozenPyramid]] = {}
         self._matcher: _Matcher | None = None
         with self._inference():
-            self._trunks = [(_snapshot if snapshot else _live)(stream.trunk, self.dtype) for stream in model.each_stream()]
+            self._trunks = [
+                (_snapshot if snapshot else _live)(stream.trunk, self.dtype) for stream in model.each_stream()
+            ]
             if snapshot:
                 _ = self._embed, self._matcher_for(MANY), [self._projections_for(side) for side in SIDES]
                 del self._model
@@ -139,7 +141,9 @@ class FrozenPPMN:
             tuple(project(x) for project, x in zip(self._projections_for(side), maps)) if side in sides else ()
             for side in SIDES
         )
-        embedding = unit(self._embed(stripes(maps))) if self._embed else torch.empty(images.shape[0], 0, device=self.device)
+        embedding = (
+            unit(self._embed(stripes(maps))) if self._embed else torch.empty(images.shape[0], 0, device=self.device)
+        )
         return Encoding(probe, gallery, embedding)
 
     def _encoded(self, pictures: Pictures, sides: Sequence[str]) -> Encoding:
@@ -196,7 +200,9 @@ class FrozenPPMN:
     def score(self, probes: Pictures, gallery: Pictures, by: str = "both") -> Tensor:
         """[Q, G] log-odds that two pictures show one person. by="matcher" is the logit, and "embedding" the cosine."""
         self._check(probes, gallery, by)
-        out = torch.empty(len(probes), len(gallery), dtype=torch.promote_types(self.dtype, torch.float32), device=self.device)
+        out = torch.empty(
+            len(probes), len(gallery), dtype=torch.promote_types(self.dtype, torch.float32), device=self.device
+        )
         (most_probes, most_gallery), (for_probes, for_gallery) = self._blocks(), self._sides(by)
         with self._inference():
             if 0 < len(probes) <= most_probes:
@@ -254,7 +260,11 @@ class FrozenPPMN:
         """Whether the kernels can read these maps where they lie."""
         maps = (*encoding.probe, *encoding.gallery)
         packed = all(x.dtype == self.dtype and x.is_contiguous(memory_format=torch.channels_last) for x in maps)
-        return packed and encoding.embedding.device == self.device and (self.dtype == torch.float32 or self.device.type == "cuda")
+        return (
+            packed
+            and encoding.embedding.device == self.device
+            and (self.dtype == torch.float32 or self.device.type == "cuda")
+        )
 
     def _score_chosen(self, a: Encoding, b: Encoding, i: Tensor, j: Tensor, by: str, total: int) -> Tensor:
         def logits() -> Tensor:
@@ -262,6 +272,8 @@ class FrozenPPMN:
             return torch.cat([matcher(a, b, (i[tile], j[tile])) for tile in spans(len(i), matcher.tile)])
 
         def cosines() -> Tensor:
-            return torch.cat([(a.embedding[i[tile]].float() * b.embedding[j[tile]]).sum(1) for tile in spans(len(i), 4096)])
+            return torch.cat(
+                [(a.embedding[i[tile]].float() * b.embedding[j[tile]]).sum(1) for tile in spans(len(i), 4096)]
+            )
 
         return self._combined(by, logits, cosines) if len(i) else torch.empty(0, device=self.device)

@@ -32,7 +32,9 @@ class Stream(nn.Module):
     def __init__(self, trunk: Trunk, head: str, rates: Sequence[int], norm: bool, tied: bool, backend: str) -> None:
         super().__init__()
         self.trunk = trunk
-        self.matching = PyramidMatching(trunk.channels, rates=rates, norm=norm, tied=tied, backend=backend, **HEADS[head])
+        self.matching = PyramidMatching(
+            trunk.channels, rates=rates, norm=norm, tied=tied, backend=backend, **HEADS[head]
+        )
         self.pooling = Pooling.of(MAP_HEIGHT, MAP_WIDTH, self.matching.pool)
         self.fc6 = Linear(self.pooling.cells * self.matching.fuse.out_channels, HIDDEN, backend)
         if not norm:

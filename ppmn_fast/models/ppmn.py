@@ -68,7 +68,11 @@ class PPMN(nn.Module):
         products = share(backend, "pyramid_conv2d")
         self.streams = nn.ModuleDict()
         for name in self.config["streams"]:
-            trunk = SemanticTrunk(backbone, pretrained, backend) if name == "sc" else ColorTextureTrunk(radius, norm, backend)
+            trunk = (
+                SemanticTrunk(backbone, pretrained, backend)
+                if name == "sc"
+                else ColorTextureTrunk(radius, norm, backend)
+            )
             self.streams[name] = Stream(trunk, head, rates, norm, tied, products)
         self.classifier = Classifier(len(names), dropout, products)
         channels = sum(stream.trunk.channels for stream in self.each_stream())
@@ -84,7 +88,9 @@ class PPMN(nn.Module):
         check_pictures(images_a)
         check_pictures(images_b)
         if images_a.shape[0] != images_b.shape[0]:
-            raise ValueError(f"pass as many pictures on each side, not {len(images_a)} and {len(images_b)}, or call score")
+            raise ValueError(
+                f"pass as many pictures on each side, not {len(images_a)} and {len(images_b)}, or call score"
+            )
         if images_a.device != self.score_weights.device or images_b.device != images_a.device:
             raise ValueError(f"the model is on {self.score_weights.device}; move both batches of pictures there")
         images, features = torch.cat([images_a, images_b]), []
@@ -101,7 +107,9 @@ class PPMN(nn.Module):
         features = []
         for stream, x in zip(self.each_stream(), maps):
             sides = x.split([probes, x.shape[0] - probes])
-            fused = stream.matching.pairs(*sides, *chosen) if chosen else stream.matching.all_pairs(*sides).flatten(0, 1)
+            fused = (
+                stream.matching.pairs(*sides, *chosen) if chosen else stream.matching.all_pairs(*sides).flatten(0, 1)
+            )
             features.append(stream.fc6(flat(fused), relu=True))
         return self.classifier(features)
 

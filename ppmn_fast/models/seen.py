@@ -15,7 +15,9 @@ class Seen:
 
     def plus(self, source: str, split: int, people: list[str], pictures: np.ndarray) -> "Seen":
         names = sorted({*self.people.get(source, ()), *people})
-        return Seen(self.people | {source: names}, np.union1d(self.pictures, pictures), self.splits | {_kind(source): split})
+        return Seen(
+            self.people | {source: names}, np.union1d(self.pictures, pictures), self.splits | {_kind(source): split}
+        )
 
     def split_of(self, source: str) -> int:
         """The split that it was last trained on, or 0."""

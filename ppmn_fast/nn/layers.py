@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from ppmn_fast.ops.fuse_pairs import max_pool
+from ppmn_fast.ops.norm_pool import norm_pool
 from ppmn_fast.ops.pyramid_conv2d import convolve
 
 
@@ -47,6 +49,15 @@ class Linear(nn.Linear):
         return convolve([maps], [weight], [self.bias], [1], relu=relu, backend=self.backend).flatten(1)
 
 
+def normed_and_pooled(x: Tensor, norm: nn.Module, size: int, backend: str) -> Tensor:
+    """relu(max_pool(norm(x))), as one op where `norm` is a plain batch norm in training."""
+    if type(norm) is not nn.BatchNorm2d or not norm.training or not norm.track_running_stats or norm.momentum is None:
+        return max_pool(norm(x), size).relu()
+    mean, variance, batches = norm.buffers()
+    batches.add_(1)
+    return norm_pool(x, (mean, variance), norm.weight, norm.bias, norm.momentum, norm.eps, size, backend)
+
+
 def initialise_for_relu(layers: Iterable[nn.Module]) -> None:
     for layer in layers:
         if isinstance(layer, nn.Conv2d | nn.Linear):
@@ -55,7 +66,9 @@ def initialise_for_relu(layers: Iterable[nn.Module]) -> None:
                 nn.init.zeros_(layer.bias)
 
 
-def folded(weight: Tensor, bias: Tensor | None, norm: nn.Module, channels: slice = slice(None)) -> tuple[Tensor, Tensor | None]:
+def folded(
+    weight: Tensor, bias: Tensor | None, norm: nn.Module, channels: slice = slice(None)
+) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of a layer followed by these channels of `norm`, in evaluation mode."""
     if not isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
         return weight, bias

@@ -17,7 +17,9 @@ def checked_indices(probes: Any, gallery: Any, sizes: tuple[int, int], device: t
     """Two lists of indices as int64 tensors that the kernels can trust."""
     probes, gallery = (torch.as_tensor(indices, device=device) for indices in (probes, gallery))
     if probes.dim() != 1 or probes.shape != gallery.shape:
-        raise ValueError(f"pass two flat lists of indices of one length, not {list(probes.shape)} and {list(gallery.shape)}")
+        raise ValueError(
+            f"pass two flat lists of indices of one length, not {list(probes.shape)} and {list(gallery.shape)}"
+        )
     for indices in (probes, gallery):
         if indices.numel() and (indices.is_floating_point() or indices.dtype == torch.bool):
             raise TypeError(f"indices must be integers, not {indices.dtype}")

@@ -17,7 +17,11 @@ def check_images(images: Tensor) -> None:
     if images.dtype != torch.uint8:
         raise TypeError(f"{wanted}, not {images.dtype}; for values from 0 to 1, pass (images * 255).round().byte()")
     if images.dim() != 4 or images.shape[1] != 3:
-        hint = "for one picture, pass images[None]" if images.dim() == 3 else "for [N, H, W, 3], pass images.permute(0, 3, 1, 2)"
+        hint = (
+            "for one picture, pass images[None]"
+            if images.dim() == 3
+            else "for [N, H, W, 3], pass images.permute(0, 3, 1, 2)"
+        )
         raise ValueError(f"{wanted}, not {list(images.shape)}; {hint}")
 
 

@@ -24,7 +24,9 @@ def common_dtype(x: Tensor, others: Sequence[Tensor]) -> torch.dtype:
     dtype = working_dtype(x)
     for other in others:
         if other.device != x.device:
-            raise ValueError(f"the input is on {x.device} but another tensor is on {other.device}; move them to one device")
+            raise ValueError(
+                f"the input is on {x.device} but another tensor is on {other.device}; move them to one device"
+            )
         if not other.is_floating_point() or working_dtype(other) != dtype:
             raise TypeError(f"the input is {x.dtype} but another tensor is {other.dtype}; cast them or use autocast")
     return dtype

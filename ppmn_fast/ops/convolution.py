@@ -29,7 +29,7 @@ class Convolution:
         self.weights = dict(zip(branches_of(weights, rates), weights))
         self.channels, self.outputs = weights[0].shape[1], sum(len(weight) for weight in weights)
         self._packed: dict[tuple[Branch, ...], Tensor] = {}
-        self._spectra: dict[tuple[Branch, spectrum.Transform], Tensor] = {}
+        self._spectra: dict[tuple[Branch, spectrum.Transform], object] = {}
 
     def _keeps(self, branch: Branch, products: int) -> bool:
         return self.frozen and products * self.channels * branch.width * self.dtype.itemsize <= KEPT_SPECTRUM_BYTES
@@ -46,13 +46,12 @@ class Convolution:
         transformed = [branch for branch in self.weights if pays(branch)]
         return tuple(branch for branch in self.weights if branch not in transformed), transformed
 
-    def _spectrum(self, branch: Branch, matrix: spectrum.Transform) -> Tensor:
-        weights = self._spectra.get((branch, matrix))
-        if weights is None:
-            weights = self.kernels.weight_spectrum(matrix, self.weights[branch], self.dtype)
-            if self._keeps(branch, matrix.rows):
-                self._spectra[branch, matrix] = weights
-        return weights
+    def _spectrum(self, branch: Branch, matrix: spectrum.Transform, images: int) -> object:
+        if not self._keeps(branch, matrix.rows):
+            return self.kernels.weight_spectrum(matrix, self.weights[branch], self.dtype, images=images)
+        if (branch, matrix) not in self._spectra:
+            self._spectra[branch, matrix] = self.kernels.weight_spectrum(matrix, self.weights[branch], self.dtype)
+        return self._spectra[branch, matrix]
 
     def forward(self, sources: Sequence[Tensor], bias: Tensor | None, relu: bool) -> Tensor:
         """The pyramid of the sources, which count as joined on channels. `bias` is float32."""
@@ -67,7 +66,7 @@ class Convolution:
             kernels.convolve(sources, self._packed[direct], direct, bias, relu, out)
         for branch in transformed:
             form = spectrum.form(height, width, branch.rate)
-            weights, shift = self._spectrum(branch, form.weight), None if bias is None else bias[branch.channels]
+            weights, shift = self._spectrum(branch, form.weight, images), None if bias is None else bias[branch.channels]
             for tile in spectral.tiles(images, form, self.channels + branch.width, self.dtype):
                 product = spectral.multiplied(kernels, self._input_spectrum(form, sources, tile), weights, branch.width)
                 kernels.transform(form.output, product, out.flatten(1, 2)[tile, :, branch.channels], shift, relu)
@@ -92,7 +91,7 @@ class Convolution:
         for done, branch in enumerate(transformed, len(direct)):
             form = spectrum.form(height, width, branch.rate)
             if x_grad is not None:
-                weights = kernels.weight_spectrum(form.weight, self.weights[branch], self.dtype, transposed=True)
+                weights = kernels.weight_spectrum(form.weight, self.weights[branch], self.dtype, True, images)
             if w_grad is not None:
                 w_grad[branch.channels].zero_()
             for tile in spectral.tiles(images, form, self.channels + branch.width, self.dtype):
@@ -102,4 +101,4 @@ class Convolution:
                     kernels.transform(form.input_grad, product, x_grad.flatten(1, 2)[tile], accumulate=done > 0)
                 if w_grad is not None:
                     x = self._input_spectrum(form, sources, tile)
-                    spectral.add_weight_grad(kernels, form, part, x, w_grad[branch.channels])
+                    kernels.add_weight_grad(form.weight_grad, part, x, w_grad[branch.channels])

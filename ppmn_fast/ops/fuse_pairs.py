@@ -25,7 +25,11 @@ def max_pool(x: Tensor, size: int) -> Tensor:
 
 def _hidden(a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
     a, b = a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)
-    total = (a[:, None] + b).flatten(0, 1) if chosen is None else a.index_select(0, chosen[0]) + b.index_select(0, chosen[1])
+    total = (
+        (a[:, None] + b).flatten(0, 1)
+        if chosen is None
+        else a.index_select(0, chosen[0]) + b.index_select(0, chosen[1])
+    )
     return total.relu().permute(0, 3, 1, 2)
 
 
@@ -41,9 +45,9 @@ def _indices(a: Tensor, b: Tensor, chosen: Chosen) -> tuple[Tensor, Tensor]:
     return probes.repeat_interleave(b.shape[0]), gallery.repeat(a.shape[0])
 
 
-def _fusion(weight: Tensor, pooling: Pooling, dtype: torch.dtype, backend: str) -> Fusion:
+def _fusion(weight: Tensor, pooling: Pooling, dtype: torch.dtype, backend: str, total: int) -> Fusion:
     kernels = kernels_of(backend)
-    return Fusion(kernels, weight, pooling, kernels.compute_dtype(dtype, *weight.shape[:2]))
+    return Fusion(kernels, weight, pooling, kernels.compute_dtype(dtype, *weight.shape[:2]), total)
 
 
 def _pairs(a: Tensor, b: Tensor, probes: Tensor, gallery: Tensor, dtype: torch.dtype) -> Pairs:
@@ -53,10 +57,18 @@ def _pairs(a: Tensor, b: Tensor, probes: Tensor, gallery: Tensor, dtype: torch.d
 
 @torch.library.custom_op("ppmn_fast::fuse_pairs", mutates_args=())
 def _kernel(
-    a: Tensor, b: Tensor, probes: Tensor, gallery: Tensor, weight: Tensor, bias: Tensor, pool: int, training: bool, backend: str
+    a: Tensor,
+    b: Tensor,
+    probes: Tensor,
+    gallery: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    pool: int,
+    training: bool,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
     """[pairs, cells, outputs] from [N, H, W, C] maps, and when `training` each cell's winning place."""
-    fusion = _fusion(weight, Pooling.of(a.shape[1], a.shape[2], pool), a.dtype, backend)
+    fusion = _fusion(weight, Pooling.of(a.shape[1], a.shape[2], pool), a.dtype, backend, len(probes))
     winners = a.new_empty(len(probes) * training, fusion.pooling.cells, fusion.outputs, dtype=torch.uint8)
     pairs = _pairs(a, b, probes, gallery, fusion.dtype)
     return fusion.forward(pairs, bias.float().contiguous(), winners if training else None).to(a.dtype), winners
@@ -64,7 +76,15 @@ def _kernel(
 
 @_kernel.register_fake
 def _(
-    a: Tensor, b: Tensor, probes: Tensor, gallery: Tensor, weight: Tensor, bias: Tensor, pool: int, training: bool, backend: str
+    a: Tensor,
+    b: Tensor,
+    probes: Tensor,
+    gallery: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    pool: int,
+    training: bool,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
     count, shape = probes.shape[0], (Pooling.of(a.shape[1], a.shape[2], pool).cells, weight.shape[0])
     return a.new_empty(count, *shape), a.new_empty(count if training else 0, *shape, dtype=torch.uint8)
@@ -72,9 +92,17 @@ def _(
 
 @torch.library.custom_op("ppmn_fast::fuse_pairs_backward", mutates_args=())
 def _kernel_backward(
-    grad: Tensor, winners: Tensor, a: Tensor, b: Tensor, probes: Tensor, gallery: Tensor, weight: Tensor, pool: int, backend: str
+    grad: Tensor,
+    winners: Tensor,
+    a: Tensor,
+    b: Tensor,
+    probes: Tensor,
+    gallery: Tensor,
+    weight: Tensor,
+    pool: int,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    fusion = _fusion(weight, Pooling.of(a.shape[1], a.shape[2], pool), a.dtype, backend)
+    fusion = _fusion(weight, Pooling.of(a.shape[1], a.shape[2], pool), a.dtype, backend, len(probes))
     pairs = _pairs(a, b, probes, gallery, fusion.dtype)
     a_grad, b_grad, w_grad = fusion.backward(pairs, grad.to(fusion.dtype).contiguous(), winners.contiguous())
     return a_grad.view(a.shape), b_grad.view(b.shape), w_grad
@@ -97,7 +125,17 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     out, *saved, weight = ctx.saved_tensors
     a_grad, b_grad, w_grad = _kernel_backward(grad, *saved, weight, ctx.pool, ctx.backend)
     bias_grad = torch.ops.aten.threshold_backward(grad, out, 0).sum((0, 1))
-    return a_grad, b_grad, None, None, w_grad.transpose(1, 2).unflatten(2, weight.shape[2:]), bias_grad, None, None, None
+    return (
+        a_grad,
+        b_grad,
+        None,
+        None,
+        w_grad.transpose(1, 2).unflatten(2, weight.shape[2:]),
+        bias_grad,
+        None,
+        None,
+        None,
+    )
 
 
 _kernel.register_autograd(_backward, setup_context=_save)
@@ -105,7 +143,9 @@ _kernel_backward.register_autograd(refuse_second_derivative)
 
 
 @torch.compiler.assume_constant_result
-def _fewest_pairs(backend: str, shape: tuple[int, ...], height: int, width: int, dtype: torch.dtype, algorithm: str) -> float:
+def _fewest_pairs(
+    backend: str, shape: tuple[int, ...], height: int, width: int, dtype: torch.dtype, algorithm: str
+) -> float:
     """From how many pairs up the fused kernels beat the direct form, for a weight of this shape."""
     outputs, channels, size, _ = shape
     if size == 1:
@@ -121,12 +161,16 @@ def _worthwhile(weight: Tensor) -> bool:
     return bool(weight.shape[0] >= 48 and weight.shape[1] >= 32)
 
 
-def _maps(out: Tensor, pooling: Pooling) -> Tensor:
-    return out.unflatten(1, (pooling.rows, pooling.columns)).permute(0, 3, 1, 2)
-
-
 def fuse_pairs(
-    a: Tensor, b: Tensor, chosen: Chosen, weight: Tensor, bias: Tensor, pool: int, *, backend: str = "auto", algorithm: str = "auto"
+    a: Tensor,
+    b: Tensor,
+    chosen: Chosen,
+    weight: Tensor,
+    bias: Tensor,
+    pool: int,
+    *,
+    backend: str = "auto",
+    algorithm: str = "auto",
 ) -> Tensor:
     """[pairs, outputs, rows, columns] from a, [Q, C, H, W], and b, [G, C, H, W]. All pairs come probe by probe."""
     dtype = common_dtype(a, [b, weight, bias])
@@ -137,8 +181,10 @@ def fuse_pairs(
     if picked == "reference" or count < _fewest_pairs(picked, tuple(shape), height, width, dtype, algorithm):
         return _direct(a, b, chosen, weight, bias, pool, picked if picked == "reference" else backend)
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (a, b, weight, bias))
-    out, _ = _kernel(to_nhwc(a, dtype), to_nhwc(b, dtype), *_indices(a, b, chosen), weight, bias, pool, training, picked)
-    return _maps(out, Pooling.of(height, width, pool))
+    out, _ = _kernel(
+        to_nhwc(a, dtype), to_nhwc(b, dtype), *_indices(a, b, chosen), weight, bias, pool, training, picked
+    )
+    return Pooling.of(height, width, pool).as_maps(out)
 
 
 class FrozenFusion:
@@ -150,11 +196,13 @@ class FrozenFusion:
         self.pooling, self.dtype, self.bias = pooling, dtype, bias.detach().to(torch.float32, copy=True)
         self.backend = choose(NAME, backend, weight.device, dtype, _worthwhile(weight))
         self.run: Fusion | FrozenPyramid
-        if self.backend == "reference" or total < _fewest_pairs(self.backend, weight.shape, *pooling[:2], dtype, "auto"):
+        if self.backend == "reference" or total < _fewest_pairs(
+            self.backend, weight.shape, *pooling[:2], dtype, "auto"
+        ):
             inner = "reference" if self.backend == "reference" else backend
             self.run = FrozenPyramid([weight], [bias], [1], False, dtype, inner)
         else:
-            self.run = _fusion(weight.detach(), pooling, dtype, self.backend)
+            self.run = _fusion(weight.detach(), pooling, dtype, self.backend, total)
             self.run.prepared  # noqa: B018  (now, while the weight still has the values of the snapshot)
 
     def bytes_per_pair(self) -> int:
@@ -168,7 +216,7 @@ class FrozenFusion:
         if isinstance(self.run, FrozenPyramid):
             return max_pool(self.run(_hidden(a, b, chosen)), self.pooling.size).relu()
         pairs = _pairs(a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1), *_indices(a, b, chosen), self.run.dtype)
-        return _maps(self.run.forward(pairs, self.bias, None).to(self.dtype), self.pooling)
+        return self.pooling.as_maps(self.run.forward(pairs, self.bias, None).to(self.dtype))
 
 
 def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
@@ -177,10 +225,15 @@ def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tenso
 
     def both_heads(a: Tensor, b: Tensor, wide: Tensor, narrow: Tensor, bias: Tensor) -> Tensor:
         heads = (wide * torch.tensor([0.01, 1, 0.01]).outer(torch.tensor([0.01, 1, 0.01])).to(wide), 3), (narrow, 2)
-        outs = [fuse_pairs(a / 8 + ramp, b / 8 + 0.25, None, w, bias, pool, backend=backend, algorithm="spectral") for w, pool in heads]
+        outs = [
+            fuse_pairs(a / 8 + ramp, b / 8 + 0.25, None, w, bias, pool, backend=backend, algorithm="spectral")
+            for w, pool in heads
+        ]
         return torch.cat([out.flatten(1) for out in outs], 1)
 
-    return trial_results(both_heads, [(2, 64, 10, 5), (3, 64, 10, 5), (32, 64, 3, 3), (32, 64, 1, 1), (32,)], device, dtype)
+    return trial_results(
+        both_heads, [(2, 64, 10, 5), (3, 64, 10, 5), (32, 64, 3, 3), (32, 64, 1, 1), (32,)], device, dtype
+    )
 
 
 OPS[NAME] = Op(("cpp", "triton"), _trial)

@@ -12,16 +12,18 @@ from ppmn_fast.ops import spectral
 
 
 class Fusion:
-    def __init__(self, kernels: ModuleType, weight: Tensor, pooling: Pooling, dtype: torch.dtype) -> None:
-        self.kernels, self.weight, self.pooling, self.dtype = kernels, weight, pooling, dtype
+    """Holds the weight as the kernels read it, for about `total` pairs in all."""
+
+    def __init__(self, kernels: ModuleType, weight: Tensor, pooling: Pooling, dtype: torch.dtype, total: int) -> None:
+        self.kernels, self.weight, self.pooling, self.dtype, self.total = kernels, weight, pooling, dtype, total
         self.outputs, self.channels, size, _ = weight.shape
         self.form = spectrum.form(pooling.height, pooling.width, 1) if size == 3 else None
 
     @cached_property
-    def prepared(self) -> Tensor:
+    def prepared(self) -> object:
         if self.form is None:
             return self.kernels.pack_weights([self.weight], self.dtype)
-        return self.kernels.weight_spectrum(self.form.weight, self.weight, self.dtype)
+        return self.kernels.weight_spectrum(self.form.weight, self.weight, self.dtype, images=self.total)
 
     def forward(self, pairs: Pairs, bias: Tensor, winners: Tensor | None) -> Tensor:
         """[pairs, cells, outputs]. `winners`, of that shape, receives what the backward pass needs."""
@@ -52,12 +54,12 @@ class Fusion:
         if pairs.total and form is None:
             kernels.pointwise_backward(pairs, self.weight, self.pooling, grad, winners, (a_grad, b_grad, w_grad))
         if pairs.total and form is not None:
-            weights = kernels.weight_spectrum(form.weight, self.weight, self.dtype, transposed=True)
+            weights = kernels.weight_spectrum(form.weight, self.weight, self.dtype, True, self.total)
             for tile in spectral.tiles(pairs.total, form, self.channels + self.outputs, self.dtype):
                 part = pairs.part(tile)
                 spread = kernels.empty(grad, part.total, form.input.rows, self.outputs)
                 kernels.transform_unpool(form.output_grad, grad[tile], winners[tile], self.pooling, spread)
-                spectral.add_weight_grad(kernels, form, spread, self._spectrum(form, part), w_grad)
+                kernels.add_weight_grad(form.weight_grad, spread, self._spectrum(form, part), w_grad)
                 product = spectral.multiplied(kernels, spread, weights, self.channels)
                 kernels.add_pair_grads(part, spectral.transformed(kernels, form.input_grad, product), a_grad, b_grad)
         return a_grad, b_grad, w_grad

@@ -19,6 +19,7 @@ from ppmn_fast.ops.conventions import (
 from ppmn_fast.ops.convolution import Convolution
 
 NAME = "pyramid_conv2d"
+LARGEST_MAP = 256  # positions
 Biases = Sequence[Tensor | None]
 
 
@@ -66,7 +67,10 @@ def _(sources: list[Tensor], weights: list[Tensor], *_: Any) -> Tensor:
 
 def _grad_shapes(grad: Tensor, weight: Tensor, for_input: bool, for_weights: bool) -> list[tuple[int, ...]]:
     _, channels, size, _ = weight.shape
-    return [(*grad.shape[:3], channels) if for_input else (0,), (grad.shape[3], size**2, channels) if for_weights else (0,)]
+    return [
+        (*grad.shape[:3], channels) if for_input else (0,),
+        (grad.shape[3], size**2, channels) if for_weights else (0,),
+    ]
 
 
 @torch.library.custom_op("ppmn_fast::pyramid_conv2d_backward", mutates_args=())
@@ -94,7 +98,13 @@ def _kernel_backward(
 
 @_kernel_backward.register_fake
 def _(
-    grad: Tensor, sources: list[Tensor], weights: list[Tensor], rates: list[int], for_input: bool, for_weights: bool, *_: str
+    grad: Tensor,
+    sources: list[Tensor],
+    weights: list[Tensor],
+    rates: list[int],
+    for_input: bool,
+    for_weights: bool,
+    *_: str,
 ) -> tuple[Tensor, Tensor]:
     input_shape, weight_shape = _grad_shapes(grad, weights[0], for_input, for_weights)
     return grad.new_empty(input_shape), grad.new_empty(weight_shape, dtype=torch.float32)
@@ -145,7 +155,9 @@ def _check(sources: Sequence[Tensor], weights: Sequence[Tensor], biases: Biases,
                 f"not {list(weight.shape)}"
             )
         if bias is not None and bias.shape != weight.shape[:1]:
-            raise ValueError(f"the bias of a branch of width {weight.shape[0]} must be that long, not {list(bias.shape)}")
+            raise ValueError(
+                f"the bias of a branch of width {weight.shape[0]} must be that long, not {list(bias.shape)}"
+            )
 
 
 def _worthwhile(x: Tensor, weights: Sequence[Tensor], rates: Sequence[int], frozen: bool = False) -> bool:
@@ -155,11 +167,16 @@ def _worthwhile(x: Tensor, weights: Sequence[Tensor], rates: Sequence[int], froz
     # On a GPU, skipped padding is all that the direct form has over cuDNN, and tiles need rows to fill them.
     if x.is_cuda and (weights[0].shape[2] == 1 or min(height, width) > 2 * max(rates)):
         return False
+    # oneDNN is as fast for each tap, and on a large map there is little padding to skip and the transforms are slow.
+    if not x.is_cuda and height * width > LARGEST_MAP and min(height, width) > 5 * max(rates):
+        return False
     if torch.compiler.is_compiling():  # a rule that read the batch size would recompile when it changes
         return True
     if x.is_cuda:
         return images >= 32
-    return frozen or images * height * width * sum(weight.numel() for weight in weights) >= 1 << 26
+    rows = images * height * width
+    # Packing the weights costs about as much as 50 rows.
+    return frozen or (rows >= 128 and rows * sum(weight.numel() for weight in weights) >= 1 << 28)
 
 
 def _joined(biases: Biases, weights: Sequence[Tensor]) -> Tensor | None:
@@ -201,7 +218,13 @@ class FrozenPyramid:
     """A pyramid for inference. It holds its own copy of the weights, and packs or transforms them once."""
 
     def __init__(
-        self, weights: Sequence[Tensor], biases: Biases, rates: Sequence[int], relu: bool, dtype: torch.dtype, backend: str
+        self,
+        weights: Sequence[Tensor],
+        biases: Biases,
+        rates: Sequence[int],
+        relu: bool,
+        dtype: torch.dtype,
+        backend: str,
     ) -> None:
         self.weights = [w.detach().to(dtype, memory_format=torch.channels_last, copy=True) for w in weights]
         self.biases = [None if bias is None else bias.detach().to(dtype, copy=True) for bias in biases]
@@ -211,7 +234,9 @@ class FrozenPyramid:
         self._convolution: Convolution | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        backend = choose(NAME, self.backend, x.device, self.dtype, _worthwhile(x, self.weights, self.rates, frozen=True))
+        backend = choose(
+            NAME, self.backend, x.device, self.dtype, _worthwhile(x, self.weights, self.rates, frozen=True)
+        )
         record(NAME, backend)
         if backend == "reference":
             return reference([x.to(self.dtype)], self.weights, self.biases, self.rates, self.relu)
@@ -225,7 +250,7 @@ class FrozenPyramid:
 
 def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     def both_forms(a: Tensor, b: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
-        arguments = [a, b], [first, second], [bias, None], (1, 3)
+        arguments = [a, b], [first, second], [bias, None], (1, 2)
         return torch.cat([convolve(*arguments, backend=backend, algorithm=form) for form in ("direct", "spectral")])
 
     return trial_results(both_forms, [(3, 32, 10, 5)] * 2 + [(32, 64, 3, 3)] * 2 + [(32,)], device, dtype)

@@ -7,20 +7,27 @@ from torch import Tensor
 
 from ppmn_fast.kernels import spectrum
 from ppmn_fast.kernels.geometry import Branch
-from ppmn_fast.kernels.spectrum import Form, Transform
+from ppmn_fast.kernels.spectrum import Transform
 
 ALGORITHMS = ("auto", "direct", "spectral")
 TILE_BYTES = 256 << 20  # for a tile's input and output spectra together
 
 
 def pays(
-    kernels: ModuleType, branch: Branch, shape: tuple[int, ...], dtype: torch.dtype, algorithm: str, reused: bool = False
+    kernels: ModuleType,
+    branch: Branch,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    algorithm: str,
+    reused: bool = False,
 ) -> bool:
     """Whether a branch takes the spectral form on [N, H, W, C]; `reused` if its weights are transformed already."""
     if branch.size != 3 or algorithm != "auto":
         return branch.size == 3 and algorithm == "spectral"
     images, height, width, channels = shape
-    cost = kernels.spectral_cost(images, height, width, branch.rate, (channels, branch.width), dtype.itemsize == 2, reused)
+    cost = kernels.spectral_cost(
+        images, height, width, branch.rate, (channels, branch.width), dtype.itemsize == 2, reused
+    )
     return cost < 0.85 * branch.real_taps(height, width)
 
 
@@ -37,14 +44,8 @@ def transformed(kernels: ModuleType, matrix: Transform, x: Tensor) -> Tensor:
     return out
 
 
-def multiplied(kernels: ModuleType, x: Tensor, weights: Tensor, columns: int) -> Tensor:
+def multiplied(kernels: ModuleType, x: Tensor, weights: object, columns: int) -> Tensor:
+    """`weights` is whatever the back end's `weight_spectrum` returned."""
     out = kernels.empty(x, *x.shape[:2], columns)
     kernels.multiply(x, weights, out)
     return out
-
-
-def add_weight_grad(kernels: ModuleType, form: Form, grad: Tensor, x: Tensor, out: Tensor) -> None:
-    """From the spectra of the output's gradient and of the input, adds to `out`, [outputs, 9, channels]."""
-    product = kernels.empty(x, grad.shape[2], *x.shape[1:])
-    kernels.correlate(grad, x, product)
-    kernels.transform(form.weight_grad, product, out, accumulate=True)

@@ -69,11 +69,15 @@ def _claim(database: sqlite3.Connection, store: Store, model: PPMN, folder: Path
     elif fingerprint != model.fingerprint():
         raise ValueError(f"{store.path} was built with another model; pass {store.model}, or build a new index")
     if old_folder is not None and (old := Path(os.fsdecode(old_folder))).is_dir() and not old.samefile(folder):
-        raise ValueError(f"{store.path} is the index of {old}, not of {folder}; build a new index, or index a folder above both")
+        raise ValueError(
+            f"{store.path} is the index of {old}, not of {folder}; build a new index, or index a folder above both"
+        )
     return records
 
 
-def _update(database: sqlite3.Connection, records: Records, model: PPMN, folder: Path, dtype: torch.dtype | None) -> Update:
+def _update(
+    database: sqlite3.Connection, records: Records, model: PPMN, folder: Path, dtype: torch.dtype | None
+) -> Update:
     _erase_dropped(database, records)
     # Stamps are taken before decoding, so a file that changes meanwhile is taken up next time.
     stamps = {os.fsencode(path.relative_to(folder)): file_stamp(path) for path in find_pictures(folder)}
@@ -82,7 +86,9 @@ def _update(database: sqlite3.Connection, records: Records, model: PPMN, folder:
     current = {path for _, path, stamp, _ in listed if stamps.get(path) == stamp}
     taken = {row for row, *_ in listed}
     free_rows = (row for row in itertools.count() if row not in taken)
-    failed = _stage(database, records, model, folder, {p: s for p, s in stamps.items() if p not in current}, free_rows, dtype)
+    failed = _stage(
+        database, records, model, folder, {p: s for p, s in stamps.items() if p not in current}, free_rows, dtype
+    )
 
     with database:
         outdated = [(DROPPED, row) for row, path, stamp, _ in listed if stamps.get(path) != stamp]

@@ -62,7 +62,9 @@ def influence(model: FrozenPPMN, pair: Tensor) -> Tensor:
 def draw_influence(model: FrozenPPMN, pair: Tensor, path: PathLike) -> None:
     """Both pictures, then both tinted green where they speak for one person and red where against."""
     values = influence(model, pair)[:, None]
-    strength = F.interpolate(values / values.abs().max().clamp(min=1e-6), (HEIGHT, WIDTH), mode="bilinear").permute(0, 2, 3, 1)
+    strength = F.interpolate(values / values.abs().max().clamp(min=1e-6), (HEIGHT, WIDTH), mode="bilinear").permute(
+        0, 2, 3, 1
+    )
     pixels = pair.cpu().permute(0, 2, 3, 1)
     tint = torch.where(strength > 0, torch.tensor([0.0, 255, 0]), torch.tensor([255.0, 0, 0]))
     tinted = pixels.float().mean(3, keepdim=True).lerp(tint, 0.7 * strength.abs().float()).byte()

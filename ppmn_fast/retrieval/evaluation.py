@@ -37,7 +37,9 @@ def _shortlist_scores(model: FrozenPPMN, dataset: Dataset, count: int, by: str) 
     """Each probe's shortlist in the matcher's order, then everyone else in the embedding's."""
     probes = model.encode(dataset.pictures(dataset.test.probes), "probe")
     parts = spans(len(dataset.test.gallery), 1024)
-    embeddings = torch.cat([model.encode(dataset.pictures(dataset.test.gallery[part]), "none").embedding for part in parts])
+    embeddings = torch.cat(
+        [model.encode(dataset.pictures(dataset.test.gallery[part]), "none").embedding for part in parts]
+    )
 
     def fetch(rows: Tensor) -> Tensor:
         return dataset.pictures(dataset.test.gallery[rows.cpu().numpy()])
@@ -57,5 +59,7 @@ def evaluate(
         scores = frozen.score(dataset.pictures(trial.probes), dataset.pictures(trial.gallery), by)
     else:
         scores = _shortlist_scores(frozen, dataset, shortlist, by)
-    protocol = f"{dataset.name}, split {dataset.split}, {len(dataset.names(trial.probes))} test people: {dataset.protocol}"
+    protocol = (
+        f"{dataset.name}, split {dataset.split}, {len(dataset.names(trial.probes))} test people: {dataset.protocol}"
+    )
     return accuracy(dataset, trial, scores) | {"protocol": protocol}

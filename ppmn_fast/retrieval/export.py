@@ -22,7 +22,9 @@ class _Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         encoding = self.model.encode_batch(images, SIDES)
-        return (torch.cat(encoding.probe, 1), torch.cat(encoding.gallery, 1), encoding.embedding)[: 2 + self.model.has_embedding]
+        return (torch.cat(encoding.probe, 1), torch.cat(encoding.gallery, 1), encoding.embedding)[
+            : 2 + self.model.has_embedding
+        ]
 
 
 class _Matcher(_Encoder):
@@ -58,9 +60,17 @@ def export_onnx(model: PPMN, out: PathLike) -> list[Path]:
         raise ImportError("export needs the onnx extra; pip install onnx onnxscript")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     frozen = restored(*model.stored(), "reference", "the model").float().freeze(torch.float32)
-    paths, images = [Path(out, "encoder.onnx"), Path(out, "matcher.onnx")], torch.zeros(3, 3, HEIGHT, WIDTH, dtype=torch.uint8)
+    paths, images = (
+        [Path(out, "encoder.onnx"), Path(out, "matcher.onnx")],
+        torch.zeros(3, 3, HEIGHT, WIDTH, dtype=torch.uint8),
+    )
     probe, gallery, *embedding = _Encoder(frozen)(images)
-    _write(_Encoder(frozen), {"images": (images, "pictures")}, ["probe", "gallery", "embedding"][: 2 + len(embedding)], paths[0])
+    _write(
+        _Encoder(frozen),
+        {"images": (images, "pictures")},
+        ["probe", "gallery", "embedding"][: 2 + len(embedding)],
+        paths[0],
+    )
     inputs = {"probe": (probe[:2], "probes"), "gallery": (gallery, "candidates")}
     for values in embedding:
         inputs |= {"probe_embedding": (values[:2].clone(), "probes"), "gallery_embedding": (values, "candidates")}

@@ -35,7 +35,11 @@ class Index:
     """An index opened for search. It follows updates that other processes make."""
 
     def __init__(
-        self, path: PathLike, device: torch.device | str = "cpu", backend: str = "auto", dtype: torch.dtype | None = None
+        self,
+        path: PathLike,
+        device: torch.device | str = "cpu",
+        backend: str = "auto",
+        dtype: torch.dtype | None = None,
     ) -> None:
         self._store, self._generation = Store(path), -1
         with self._store.connect() as database:
@@ -60,7 +64,10 @@ class Index:
             raise ValueError(f"{self._store.path} has been rebuilt with another model; open it again")
         if generation != self._generation:
             rows = database.execute("SELECT row FROM pictures WHERE state = ? ORDER BY row", [LIVE])
-            self._rows, self._folder = torch.from_numpy(np.fromiter((row for (row,) in rows), np.int64)), Path(os.fsdecode(folder))
+            self._rows, self._folder = (
+                torch.from_numpy(np.fromiter((row for (row,) in rows), np.int64)),
+                Path(os.fsdecode(folder)),
+            )
             self._generation, self._resident = generation, list[tuple[Tensor, Tensor]]()
 
     def _scan(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -82,7 +89,9 @@ class Index:
     def _best(self, probes: Encoding, top: int, shortlist: int | None) -> tuple[Tensor, Tensor]:
         if shortlist is None or not self.model.has_embedding:
             groups = self._rows.split(GROUP_BYTES // self.model.bytes_per_side)
-            return best(((self.model.score(probes, self._fetch(rows)), rows.to(self.model.device)) for rows in groups), top)
+            return best(
+                ((self.model.score(probes, self._fetch(rows)), rows.to(self.model.device)) for rows in groups), top
+            )
         scores, rows = shortlisted(self.model, probes, self._embeddings(), self._fetch, max(shortlist, top))
         scores, order = scores.sort(dim=1, descending=True, stable=True)
         return scores[:, :top], rows.gather(1, order[:, :top])
@@ -99,7 +108,9 @@ class Index:
         `shortlist=None` scores every picture. A match needs a score of `threshold`, so a list may be empty.
         """
         if top < 1 or (shortlist is not None and shortlist < 1) or math.isnan(threshold):
-            raise ValueError(f"top and shortlist must be at least 1 and threshold a number, not {top}, {shortlist} and {threshold}")
+            raise ValueError(
+                f"top and shortlist must be at least 1 and threshold a number, not {top}, {shortlist} and {threshold}"
+            )
         if not isinstance(probes, Tensor):
             probes = [probes] if isinstance(probes, str | os.PathLike) else list(probes)
         results: list[list[Match]] = []
@@ -110,8 +121,12 @@ class Index:
                 self._refresh(database)
                 found = self._best(encoded, top, shortlist) if len(self._rows) else [torch.empty(len(encoded), 0)] * 2
                 for scores, rows in zip(*(x.tolist() for x in found)):
-                    results.append([Match(self._path(database, row), s) for s, row in zip(scores, rows) if s >= threshold])
+                    results.append(
+                        [Match(self._path(database, row), s) for s, row in zip(scores, rows) if s >= threshold]
+                    )
         return results
 
     def _path(self, database: sqlite3.Connection, row: int) -> str:
-        return str(self._folder / os.fsdecode(database.execute("SELECT path FROM pictures WHERE row = ?", [row]).fetchone()[0]))
+        return str(
+            self._folder / os.fsdecode(database.execute("SELECT path FROM pictures WHERE row = ?", [row]).fetchone()[0])
+        )

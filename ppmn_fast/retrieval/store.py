@@ -89,7 +89,9 @@ class Records:
     def read(self, rows: Sequence[int], device: torch.device, dtype: torch.dtype) -> Encoding:
         spans = [(row, 1) for row in rows]
         packed = self.maps.read(spans)
-        codes, scales = (torch.from_numpy(packed[name]).to(device).split(self.channels, 3) for name in ("codes", "scales"))
+        codes, scales = (
+            torch.from_numpy(packed[name]).to(device).split(self.channels, 3) for name in ("codes", "scales")
+        )
         maps = tuple(part.float().mul_(scale).to(dtype).permute(0, 3, 1, 2) for part, scale in zip(codes, scales))
         return Encoding((), maps, self.read_embeddings(spans).to(device).float())
 

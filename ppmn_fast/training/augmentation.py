@@ -23,7 +23,9 @@ def distort(images: Tensor, noise: Tensor, erase: float, jitter: float) -> Tenso
     u = noise.T[..., None, None]
     y, x = (torch.linspace(-1, 1, size, device=images.device) for size in images.shape[2:])
     y, scale = y[:, None], 0.92 + 0.16 * u[0]
-    grid = torch.broadcast_tensors(x * scale * torch.where(u[1] < 0.5, -1, 1) + 0.2 * u[2] - 0.1, y * scale + 0.2 * u[3] - 0.1)
+    grid = torch.broadcast_tensors(
+        x * scale * torch.where(u[1] < 0.5, -1, 1) + 0.2 * u[2] - 0.1, y * scale + 0.2 * u[3] - 0.1
+    )
     out = F.grid_sample(images.float(), torch.stack(grid, -1), padding_mode="border", align_corners=True)
     gain = 1 + jitter * (2 * noise[:, 9:10] - 1 + (2 * noise[:, 10:] - 1) / 5)
     out = out.mul_(gain[..., None, None]).add_(0.5).clamp_(max=255).byte()

@@ -1,25 +1,25 @@
 """The fast recipe: all P x P pairs of a batch, with a pooled embedding trained beside the matcher."""
 
-import math
-import os, json
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ppmn_fast.data.dataset import Dataset
 from ppmn_fast.models.parts import EMBEDDING, unit
 from ppmn_fast.models.ppmn import PPMN
+from ppmn_fast.models.trunks import SemanticTrunk
 from ppmn_fast.training.augmentation import NOISE, distort
+from ppmn_fast.training.muon import Muon
 from ppmn_fast.training.sampling import Sampler
 from ppmn_fast.training.settings import FastSettings
 from ppmn_fast.training.stage import Descent, Stage
-from ppmn_fast.training.muon import Muon
 
-X = json.loads(os.environ.get("X", "{}"))
-COSINE_SCALE = X.get("scale", 16)
+COSINE_SCALE = 16
+FC_RATE = 0.3  # of the learning rate; the FC layers see few pairs for their size
 
 
 def default_steps(dataset: Dataset) -> int:
@@ -45,6 +45,14 @@ class Objective(nn.Module):
     def __init__(self, model: PPMN, identities: nn.Module, settings: FastSettings) -> None:
         super().__init__()
         self.model, self.identities, self.settings = model, identities, settings
+        for stream in model.each_stream():
+            idle: list[nn.Parameter] = []
+            if isinstance(stream.trunk, SemanticTrunk):
+                idle += stream.trunk.early_weights(settings.frozen_stride)
+            if not settings.matcher_weight:
+                idle += [*stream.matching.parameters(), *stream.fc6.parameters(), *model.classifier.parameters()]
+            for weight in idle:
+                weight.requires_grad_(False)
 
     def forward(self, images: Tensor, noise: Tensor, people: Tensor) -> Tensor:
         """`images` is a picture of each of `people`, then another of each."""
@@ -56,13 +64,30 @@ class Objective(nn.Module):
         probes, gallery = unit(embeddings).split(count)
         identity = F.cross_entropy(self.identities(embeddings), people.repeat(2), label_smoothing=0.1)
         cosines = COSINE_SCALE * probes @ gallery.T
-        loss = settings.identity_weight * (X.get("id", 1) * identity + matching_loss(cosines))
+        loss = settings.identity_weight * (identity + matching_loss(cosines))
         if settings.matcher_weight:
             chosen = hardest_pairs(cosines.detach(), settings.rivals) if settings.rivals < count - 1 else None
             logits = model.match(maps, count, chosen).float().diff()[:, 0]
-            scores = logits.new_full((count, count), -torch.inf).index_put(chosen, logits) if chosen else logits.view(count, count)
+            scores = (
+                logits.new_full((count, count), -torch.inf).index_put(chosen, logits)
+                if chosen
+                else logits.view(count, count)
+            )
             loss = loss + settings.matcher_weight * matching_loss(scores)
         return loss
+
+
+def optimizers_for(objective: Objective, settings: FastSettings, dtype: torch.dtype) -> list[Optimizer]:
+    """Muon for the convolutions and the embedding, and AdamW for the rest."""
+    for_muon, for_adam = [], []
+    for name, weight in objective.named_parameters():
+        is_fc = "fc6" in name or "classifier" in name
+        if weight.dim() > 1 and not is_fc and "identities" not in name:
+            for_muon.append({"params": [weight], "lr": settings.backbone_rate if "sc.trunk" in name else settings.muon_rate})
+        else:
+            rate, decay = settings.learning_rate * (FC_RATE if is_fc else 1), settings.weight_decay * (weight.dim() > 1)
+            for_adam.append({"params": [weight], "lr": rate, "weight_decay": decay})
+    return [torch.optim.AdamW(for_adam, fused=True), Muon(for_muon, dtype)]
 
 
 class FastRecipe:
@@ -73,32 +98,19 @@ class FastRecipe:
 
     def draw(self, rng: np.random.Generator) -> list[Tensor]:
         people = rng.choice(self.sampler.people, min(self.settings.people, self.sampler.people), replace=False)
-        if g := X.get("group"):
-            w = unit(self.extras.weight.detach())
-            order = (w[people[: len(people) // g]] @ w.T).argsort(1, descending=True).numpy()
-            near = [r[[0, *(1 + rng.permutation(X.get("near", 2) * g)[: g - 1])]] for r in order]
-            people = np.array(list(dict.fromkeys([*np.concatenate(near), *people]))[: len(people)])
         rows = self.sampler.rows[self.sampler.two_views(people, rng).ravel()]
-        return [self.dataset.pictures(rows), torch.from_numpy(rng.random((len(rows), NOISE), np.float32)), torch.from_numpy(people)]
+        return [
+            self.dataset.pictures(rows),
+            torch.from_numpy(rng.random((len(rows), NOISE), np.float32)),
+            torch.from_numpy(people),
+        ]
 
     def schedule(self, number: int) -> float:
         steps = self.settings.steps
-        if X.get("linear"):
-            return min(1, (number + 1) / min(100, steps / 10), (steps - number) / (X["linear"] * steps))
-        return min(1, (number + 1) / min(200, steps / 10)) * (1 + math.cos(math.pi * number / steps)) / 2
+        return min(1, (number + 1) / min(100, steps / 10), (steps - number) / (0.8 * steps))
 
     def stages(self) -> Iterator[Stage]:
-        settings = self.settings
-        objective = Objective(self.model, self.extras, settings).train()
-        named = dict(objective.named_parameters())
-        import re
-        muon = {k: p for k, p in named.items() if p.dim() > 1 and re.search(X.get("muon", "^$"), k)}
-        rest = {k: p for k, p in named.items() if k not in muon}
-        def lr(k):
-            return settings.learning_rate * (X.get("sc", 1) if "sc.trunk" in k else 1) * (X.get("fc", 1) if "fc6" in k or "classifier" in k else 1)
-        groups = [{"params": [p], "lr": lr(k), "weight_decay": settings.weight_decay * (p.dim() > 1)} for k, p in rest.items()]
-        optimizers = [torch.optim.AdamW(groups, fused=True, betas=(0.9, X.get("b2", 0.999)))]
-        if muon:
-            optimizers.append(Muon([{"params": [p], "lr": lr(k) * X.get("mlr", 1)} for k, p in muon.items()], settings.weight_decay * X.get("mwd", 1), self.dtype, X.get("mom", 0.9)))
+        objective = Objective(self.model, self.extras, self.settings).train()
+        optimizers = optimizers_for(objective, self.settings, self.dtype)
         descent = Descent(objective, optimizers, self.draw, self.schedule, self.dtype)
-        yield Stage("fast", settings.steps, descent, optimizers, self.model)
+        yield Stage("fast", self.settings.steps, descent, optimizers, self.model)

@@ -31,7 +31,11 @@ class Checkpoint(NamedTuple):
             number, place, name = key.split(".")
             weight = _weights(optimizers[int(number)])[int(place)]
             # Fused optimisers need their state in the weight's memory format, which the file does not keep.
-            state = torch.empty_like(weight).copy_(value) if value.shape == weight.shape else value.to(weight.device, copy=True)
+            state = (
+                torch.empty_like(weight).copy_(value)
+                if value.shape == weight.shape
+                else value.to(weight.device, copy=True)
+            )
             optimizers[int(number)].state[weight][name] = state
 
 
@@ -77,7 +81,13 @@ class RunFolder:
         }
         parts = {"model": weights, "extras": extras.state_dict(), "optimizers": states}
         tensors = {f"{part}/{key}": value for part, values in parts.items() for key, value in values.items()}
-        save_tensors(self.checkpoint, "checkpoint", FORMAT_VERSION, tensors, {"stage": stage, "step": step, "log": log, "model": header})
+        save_tensors(
+            self.checkpoint,
+            "checkpoint",
+            FORMAT_VERSION,
+            tensors,
+            {"stage": stage, "step": step, "log": log, "model": header},
+        )
         self.write_log(log)
 
     def read_checkpoint(self, backend: str) -> Checkpoint:

@@ -44,7 +44,9 @@ class PaperRecipe:
             # Enough anchors that the retraining seldom meets a pair twice, which is all of them in a full run.
             wanted = self._retraining_steps(name) * getattr(settings, f"{name}_pairs") // 8
             anchors = min(max(wanted, ANCHORS), len(self.sampler.rows))
-            self.extras.register_buffer(f"{name}_mined", torch.zeros(anchors, 1 + settings.hard_negatives, dtype=torch.long))
+            self.extras.register_buffer(
+                f"{name}_mined", torch.zeros(anchors, 1 + settings.hard_negatives, dtype=torch.long)
+            )
 
     def _alone(self, name: str) -> PPMN:
         """SC-PPMN or CTM-PPMN: the model's own stream under a classifier that only training needs."""
@@ -69,10 +71,15 @@ class PaperRecipe:
 
     def _mined_pairs(self, mined: Tensor, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         settings, rows = self.settings, mined.numpy()[rng.integers(len(mined), size=count)]
-        anchors, slot = rows[:, 0], rng.integers(settings.hard_negatives + settings.random_negatives + settings.positives, size=count)
+        anchors, slot = (
+            rows[:, 0],
+            rng.integers(settings.hard_negatives + settings.random_negatives + settings.positives, size=count),
+        )
         hard = rows[np.arange(count), 1 + slot % settings.hard_negatives]
         kinds = [slot < settings.hard_negatives, slot < settings.hard_negatives + settings.random_negatives]
-        return anchors, np.select(kinds, [hard, self.sampler.stranger_to(anchors, rng)], self.sampler.partner_of(anchors, rng))
+        return anchors, np.select(
+            kinds, [hard, self.sampler.stranger_to(anchors, rng)], self.sampler.partner_of(anchors, rng)
+        )
 
     def _descent(self, name: str, model: PPMN, steps: int, pairs: int, rate: float, draw_pairs: PairDraw) -> Stage:
         settings, limits = self.settings, np.array([self.settings.shift_rows, self.settings.shift_columns])
@@ -81,7 +88,10 @@ class PaperRecipe:
             a, b = draw_pairs(pairs, rng)
             same = (self.sampler.person[a] == self.sampler.person[b]).astype(np.int64)
             offsets = rng.integers(-limits, limits + 1, (2 * pairs, 2))
-            return [self.dataset.pictures(self.sampler.rows[np.concatenate([a, b])]), *map(torch.from_numpy, (offsets, same))]
+            return [
+                self.dataset.pictures(self.sampler.rows[np.concatenate([a, b])]),
+                *map(torch.from_numpy, (offsets, same)),
+            ]
 
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         optimizer = torch.optim.SGD(trained, rate, settings.momentum, weight_decay=settings.weight_decay, fused=True)
@@ -113,8 +123,22 @@ class PaperRecipe:
             if steps := self._retraining_steps(name):
                 mined = self.extras.get_buffer(f"{name}_mined")
                 yield self._mining(name, mined)
-                yield self._descent(f"{name}-hard", alone, steps, pairs, rate * settings.retraining_rate, partial(self._mined_pairs, mined))
+                yield self._descent(
+                    f"{name}-hard",
+                    alone,
+                    steps,
+                    pairs,
+                    rate * settings.retraining_rate,
+                    partial(self._mined_pairs, mined),
+                )
         if len(self.alone) > 1:
             self.model.train().streams.eval().requires_grad_(False)
-            yield self._descent("fusion", self.model, self._steps("fusion"), settings.fusion_pairs, settings.fusion_rate, self._random_pairs)
+            yield self._descent(
+                "fusion",
+                self.model,
+                self._steps("fusion"),
+                settings.fusion_pairs,
+                settings.fusion_rate,
+                self._random_pairs,
+            )
             self.model.requires_grad_(True)

@@ -37,7 +37,9 @@ def table(report: dict[str, Any]) -> str:
     rows = [[report["dataset"], "Rank-1", "Rank-5", "Rank-10", "mAP"], ["---"] * 5]
     rows.append([f"Ours, {len(report['splits'])} split(s): mean ± standard deviation", *map(ours, MEASURES)])
     if report["paper"]:
-        rows.append([f"The paper ({report['settings']['streams']})", *(f"{x:.2f}" for x in report["paper"].values()), ""])
+        rows.append(
+            [f"The paper ({report['settings']['streams']})", *(f"{x:.2f}" for x in report["paper"].values()), ""]
+        )
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -57,10 +57,14 @@ def _wait_for_all() -> None:
 class _Trainer:
     """Runs a recipe's stages. Each step reseeds from its own number, so resuming needs no stored random state."""
 
-    def __init__(self, folder: RunFolder, model: PPMN, dataset: Dataset, settings: Any, checkpoint_seconds: float) -> None:
+    def __init__(
+        self, folder: RunFolder, model: PPMN, dataset: Dataset, settings: Any, checkpoint_seconds: float
+    ) -> None:
         self.folder, self.model, self.dataset, self.seed = folder, model, dataset, settings.seed
         self.dtype = pick_dtype(model.score_weights.device, settings.precision)
-        self.recipe: Recipe = (FastRecipe if settings.recipe == "fast" else PaperRecipe)(model, dataset, settings, self.dtype)
+        self.recipe: Recipe = (FastRecipe if settings.recipe == "fast" else PaperRecipe)(
+            model, dataset, settings, self.dtype
+        )
         self.log: Log = []
         self.checkpoint_seconds, self.saved_at = checkpoint_seconds, time.monotonic()
         self.started = self.saved_at
@@ -79,7 +83,9 @@ class _Trainer:
 
     def _run_stage(self, number: int, stage: Stage, done: int) -> None:
         losses = []
-        bar = tqdm(range(done + 1, stage.steps + 1), stage.name, stage.steps, initial=done, mininterval=1, disable=rank() > 0)
+        bar = tqdm(
+            range(done + 1, stage.steps + 1), stage.name, stage.steps, initial=done, mininterval=1, disable=rank() > 0
+        )
         for step in bar:
             rng = np.random.default_rng([self.seed, number, step, rank()])
             torch.manual_seed(rng.integers(2**63))
@@ -88,7 +94,9 @@ class _Trainer:
             if losses and (step % -(-stage.steps // LOG_POINTS) == 0 or step == stage.steps):
                 mean, losses = torch.stack(losses).mean().item(), []
                 if not np.isfinite(mean):
-                    raise FloatingPointError(f"training has diverged by step {step} of {stage.name}; try a lower learning rate")
+                    raise FloatingPointError(
+                        f"training has diverged by step {step} of {stage.name}; try a lower learning rate"
+                    )
                 self._note(stage, step, loss=mean)
                 bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
             if rank() == 0 and time.monotonic() - self.saved_at >= self.checkpoint_seconds:
@@ -100,7 +108,9 @@ class _Trainer:
             self._validate(stage, stage.steps, last=True)
 
     def _note(self, stage: Stage, step: int, **values: Any) -> None:
-        self.log.append({"stage": stage.name, "step": step, "seconds": round(time.monotonic() - self.started, 1), **values})
+        self.log.append(
+            {"stage": stage.name, "step": step, "seconds": round(time.monotonic() - self.started, 1), **values}
+        )
 
     def _validate(self, stage: Stage, step: int, last: bool) -> None:
         if stage.judged is None:
@@ -111,7 +121,9 @@ class _Trainer:
         if last:
             self.model.score_weights.copy_(weights)
         self._note(stage, step, rank1=scores)
-        tqdm.write(f"{stage.name}, step {step}: validation rank-1 " + ", ".join(f"{by} {x:.1f}" for by, x in scores.items()))
+        tqdm.write(
+            f"{stage.name}, step {step}: validation rank-1 " + ", ".join(f"{by} {x:.1f}" for by, x in scores.items())
+        )
         self.folder.write_log(self.log)
         self.folder.write_plot(self.log)
 
@@ -119,15 +131,26 @@ class _Trainer:
 def _facts(dataset: Dataset) -> dict[str, Any]:
     """What must stay the same for a run to go on, beside its settings."""
     rows = np.concatenate([dataset.train, *dataset.validation[:2]])
-    digest = hashlib.sha256(b"".join(x[rows].tobytes() for x in (dataset.fingerprints, dataset.people, dataset.cameras)))
+    digest = hashlib.sha256(
+        b"".join(x[rows].tobytes() for x in (dataset.fingerprints, dataset.people, dataset.cameras))
+    )
     processes = dist.get_world_size() if dist.is_initialized() else 1
-    return {"dataset": dataset.name, "split": dataset.split, "pictures": digest.hexdigest()[:16], "processes": processes}
+    return {
+        "dataset": dataset.name,
+        "split": dataset.split,
+        "pictures": digest.hexdigest()[:16],
+        "processes": processes,
+    }
 
 
 def _resumed_settings(folder: RunFolder, given: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]:
     stored = folder.read_settings()
     before = stored["settings"] | stored["facts"]
-    changed = [f"{key} was {before.get(key)}, not {x}" for key, x in (given | facts).items() if x not in (before.get(key), "auto")]
+    changed = [
+        f"{key} was {before.get(key)}, not {x}"
+        for key, x in (given | facts).items()
+        if x not in (before.get(key), "auto")
+    ]
     if changed:
         raise ValueError(f"{folder.path} cannot resume with other settings or data: {'; '.join(changed)}")
     return stored["settings"]
@@ -150,7 +173,11 @@ def train(
     folder, given = RunFolder(out), normalised(settings)
     with process_group(pick_device(device)) as device, ExitStack() as stack:
         if not resume and (folder.model.exists() or folder.settings.exists()):
-            state = "a finished run; choose another folder" if folder.model.exists() else "an unfinished run; resume it or choose another folder"
+            state = (
+                "a finished run; choose another folder"
+                if folder.model.exists()
+                else "an unfinished run; resume it or choose another folder"
+            )
             raise FileExistsError(f"{out} holds {state}")
         if folder.settings.exists() or folder.model.exists():
             given = _resumed_settings(folder, given, _facts(dataset))

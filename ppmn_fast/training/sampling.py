@@ -15,7 +15,10 @@ class Sampler:
         _, starts, view, counts = np.unique(self.person * (self.camera.max() + 1) + self.camera, True, True, True)
         # A picture's partner comes from another camera if the person has one, and else is any other picture.
         alone = counts[view] == self.counts[self.person]
-        self._avoid_start, self._avoid_count = np.where(alone, np.arange(len(view)), starts[view]), np.where(alone, 1, counts[view])
+        self._avoid_start, self._avoid_count = (
+            np.where(alone, np.arange(len(view)), starts[view]),
+            np.where(alone, 1, counts[view]),
+        )
 
     def picture_of(self, people: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self.starts[people] + rng.integers(self.counts[people])

@@ -5,8 +5,13 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 
-def setting(default: Any, meaning: str, kind: Any = None, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
-    return field(default=default, metadata={"help": meaning, "type": kind or type(default), "range": (low, high), "choices": choices})
+def setting(
+    default: Any, meaning: str, kind: Any = None, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()
+) -> Any:
+    return field(
+        default=default,
+        metadata={"help": meaning, "type": kind or type(default), "range": (low, high), "choices": choices},
+    )
 
 
 @dataclass(frozen=True)
@@ -16,13 +21,19 @@ class Settings:
     recipe: str = setting("fast", "ours, or the paper's", choices=("fast", "paper"))
     streams: str = setting(None, "sc, ctm or sc,ctm (default: both)", str)
     head: str = setting(None, "(default: light in the fast recipe, else paper)", str, choices=("paper", "light"))
-    backbone: str = setting(None, "googlenet or a timm model (default: resnet18.a1_in1k in the fast recipe, else googlenet)", str)
+    backbone: str = setting(
+        None, "googlenet or a timm model (default: resnet18.a1_in1k in the fast recipe, else googlenet)", str
+    )
     backbone_weights: str = setting(None, "a file of its ImageNet weights, in place of the download", str)
     rates: str = setting(None, "the pyramid's three dilation rates (default: 1,2,3)", str)
     radius: int = setting(None, "the SILTP radius (default: 3)", int, 1)
-    dropout: float = setting(None, "after each hidden FC layer (default: 0 in the fast recipe, else 0.4)", float, 0, 0.99)
+    dropout: float = setting(
+        None, "after each hidden FC layer (default: 0 in the fast recipe, else 0.4)", float, 0, 0.99
+    )
     init: str = setting(None, "a model to fine-tune", str)
-    steps: int = setting(None, "in all; the paper's stages shrink in proportion (default: by the data and the recipe)", int, 1)
+    steps: int = setting(
+        None, "in all; the paper's stages shrink in proportion (default: by the data and the recipe)", int, 1
+    )
     seed: int = setting(0, "of the initial weights, the sampling and the augmentation", high=2**32)
     precision: str = setting("auto", "auto is bf16 where the device computes in it", choices=("auto", "bf16", "fp32"))
 
@@ -32,15 +43,20 @@ class Settings:
             if value is not None and choices and value not in choices:
                 raise ValueError(f"{one.name} must be one of {', '.join(choices)}, not {value!r}")
             if isinstance(value, int | float) and not low <= value <= high:
-                raise ValueError(f"{one.name} must be at least {low}{f' and at most {high}' * (high < math.inf)}, not {value}")
+                raise ValueError(
+                    f"{one.name} must be at least {low}{f' and at most {high}' * (high < math.inf)}, not {value}"
+                )
 
 
 @dataclass(frozen=True)
 class FastSettings(Settings):
     people: int = setting(32, "in a step, with two pictures each", low=2)
-    rivals: int = setting(31, "wrong pairs that the matcher scores for each person; people - 1 is all pairs", low=1)
-    learning_rate: float = setting(2e-3, "at its peak")
-    weight_decay: float = setting(0.05, "of the weight matrices")
+    rivals: int = setting(7, "wrong pairs that the matcher scores for each person; people - 1 is all pairs", low=1)
+    muon_rate: float = setting(0.015, "the convolutions' peak step, as a share of their norm")
+    backbone_rate: float = setting(0.008, "the same for the pretrained backbone")
+    frozen_stride: int = setting(4, "the backbone keeps its weights in layers up to this stride; 0 trains them all")
+    learning_rate: float = setting(2e-3, "AdamW's peak rate, for all other weights")
+    weight_decay: float = setting(0.05, "of AdamW's matrices")
     identity_weight: float = setting(1.0, "of the embedding's losses")
     matcher_weight: float = setting(1.0, "of the matcher's loss; 0 trains the embedding alone")
     erase: float = setting(0.5, "the share of pictures with a rectangle erased", high=1)

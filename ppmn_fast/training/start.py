@@ -14,10 +14,16 @@ from ppmn_fast.training.settings import Settings
 
 ARCHITECTURE = ("streams", "head", "backbone", "rates", "radius")
 MODELS: dict[str, dict[str, Any]] = {
-    "fast": {"head": "light", "backbone": "resnet18.a1_in1k", "norm": True, "tied": True, "embedding": True, "dropout": 0.0},
+    "fast": {
+        "head": "light",
+        "backbone": "resnet18.a1_in1k",
+        "norm": True,
+        "tied": True,
+        "embedding": True,
+        "dropout": 0.0,
+    },
     "paper": {"head": "paper", "backbone": "googlenet", "embedding": False, "dropout": 0.4},
 }
-MODELS["fast"].update(fast.X.get("model", {}))
 
 
 def normalised(given: dict[str, Any]) -> dict[str, Any]:
@@ -43,9 +49,16 @@ def initial_model(settings: Settings, dataset: Dataset, backend: str) -> PPMN:
     else:
         parent = load(settings.init)
         refuse_seen(parent.seen, dataset)
-        if clashes := [f"{key}={parent.config[key]}" for key in ARCHITECTURE if asked.get(key, parent.config[key]) != parent.config[key]]:
+        if clashes := [
+            f"{key}={parent.config[key]}"
+            for key in ARCHITECTURE
+            if asked.get(key, parent.config[key]) != parent.config[key]
+        ]:
             raise ValueError(f"{settings.init} has {', '.join(clashes)}; with init, leave those settings out")
-        config = parent.config | {"embedding": defaults["embedding"], "dropout": asked.get("dropout", defaults["dropout"])}
+        config = parent.config | {
+            "embedding": defaults["embedding"],
+            "dropout": asked.get("dropout", defaults["dropout"]),
+        }
         model = PPMN(**config, pretrained=False, backend=backend)
         # Only the embedding can differ, where one recipe continues from the other.
         model.load_state_dict({k: v for k, v in parent.state_dict().items() if k != "score_weights"}, strict=False)

@@ -48,7 +48,10 @@ def fit_log_odds(parts: Tensor, same: Tensor) -> Tensor:
 def validate(model: PPMN, dataset: Dataset, each: int, dtype: torch.dtype) -> tuple[dict[str, float], Tensor]:
     """Rank-1 by each part and by both, and the model's score weights as these people would have them."""
     trial, frozen = thinned(dataset, dataset.validation, each), model.freeze(dtype)
-    probes, gallery = frozen.encode(dataset.pictures(trial.probes), "probe"), frozen.encode(dataset.pictures(trial.gallery), "gallery")
+    probes, gallery = (
+        frozen.encode(dataset.pictures(trial.probes), "probe"),
+        frozen.encode(dataset.pictures(trial.gallery), "gallery"),
+    )
     parts = {by: frozen.score(probes, gallery, by).cpu() for by in ["matcher"] + ["embedding"] * frozen.has_embedding}
     stacked = torch.stack(list(parts.values()))
     if not stacked.isfinite().all():

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Builds, tests and benchmarks every GPU path with the Python on the PATH, and downloads nothing.
+# usage: scripts/check_gpu.sh [REPORT_FOLDER]
+set -uo pipefail
+cd "$(dirname "$0")/.."
+out=${1:-runs/gpu}
+mkdir -p "$out"
+python -m pip install --quiet --no-build-isolation --no-deps -e . || exit
+
+status=0
+step() { "${@:2}" 2>&1 | tee "$out/$1.txt" | tail -n 40 || status=1; }
+step info python -m ppmn_fast info
+step tests python -m pytest -q -k 'cuda or test_backends' --ignore tests/test_export.py
+step demo python -m ppmn_fast demo --out "$out"
+step benchmarks python -m pytest -q benchmarks --results "$out/speed.json"
+exit $status

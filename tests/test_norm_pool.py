@@ -1,0 +1,51 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppmn_fast.ops.norm_pool import norm_pool
+from tests.checks import assert_as_accurate, plain_pool
+
+
+def running(channels, like):
+    return torch.zeros(channels).to(like), torch.ones(channels).to(like)
+
+
+def ours(x, gain, shift, size=3, averages=None):
+    return norm_pool(x, averages or running(len(gain), gain), gain, shift, 0.1, 1e-5, size, "cpp")
+
+
+def plain(x, gain, shift, size=3, averages=None):
+    return plain_pool(F.batch_norm(x, *(averages or running(len(gain), gain)), gain, shift, True), size).relu()
+
+
+@given(images=st.integers(2, 4), channels=st.integers(1, 70), height=st.integers(2, 9), width=st.integers(2, 9), size=st.integers(1, 4))
+def test_value_gradients_and_running_averages(cpu_kernel, images, channels, height, width, size):
+    torch.manual_seed(0)
+    inputs = [3 * torch.randn(images, channels, height, width) + 1, torch.randn(channels), torch.randn(channels)]
+    averages = running(channels, inputs[0]), running(channels, inputs[0])
+    out = plain(*inputs, size, averages[0])
+    ours(*inputs, size, averages[1])
+    torch.testing.assert_close(*averages)
+    assert_as_accurate(lambda *x: ours(*x, size), lambda *x: plain(*x, size), inputs, torch.randn_like(out), 4)
+
+
+def test_half_precision(cpu_kernel, dtype):
+    inputs = [torch.randn(4, 48, 20, 10).to(dtype), torch.randn(48).to(dtype), torch.randn(48).to(dtype)]
+    assert_as_accurate(ours, plain, inputs, torch.randn(4, 48, 10, 5))
+
+
+def test_a_large_mean_does_not_cancel_the_variance(cpu_kernel):
+    x, gain, shift = torch.randn(8, 16, 20, 10) + 1000, torch.ones(16), torch.zeros(16)
+    assert (ours(x, gain, shift) - plain(x.double(), gain.double(), shift.double())).abs().max() < 1e-3
+
+
+def test_it_is_a_proper_operator():
+    x, gain, shift = (torch.randn(shape, requires_grad=True) for shape in ((2, 6, 4, 8), 8, 8))
+    torch.library.opcheck(torch.ops.ppmn_fast.norm_pool, (x, gain, shift, 1e-5, 3, "cpp"))
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x.movedim(3, 1), gain, shift), plain(x.movedim(3, 1), gain, shift))
+    (grad,) = torch.autograd.grad(ours(x.movedim(3, 1), gain, shift).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        grad.sum().backward()
