@@ -7,9 +7,11 @@ import torch
 
 from benchmarks.conftest import DEVICE
 from ppmn_fast import PPMN
+from ppmn_fast.devices import pick_dtype
 
 GPU = DEVICE.type == "cuda"
-DTYPES = ["bfloat16", "float16"] if GPU else ["bfloat16", "float32"]
+DTYPE = pick_dtype(DEVICE)  # what the commands compute in; a processor that emulates bfloat16 is not timed in it
+DTYPES = ["bfloat16", "float16"] if GPU else list(dict.fromkeys([str(DTYPE).removeprefix("torch."), "float32"]))
 FAST_MODEL = {"backbone": "resnet18", "head": "light", "norm": True, "tied": True, "embedding": True, "dropout": 0.0}
 
 

@@ -113,7 +113,8 @@ def machine():
         if info.exists()
         else []
     )
-    cpu = f"{(models or [platform.machine()])[0]} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    name = (models or [platform.machine()])[0].replace("(R)", "")
+    cpu = f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     hardware = f"{torch.cuda.get_device_name(DEVICE)}, Triton {version('triton')}" if DEVICE.type == "cuda" else cpu
     return f"{hardware}, torch {version('torch')}"
 

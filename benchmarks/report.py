@@ -46,12 +46,13 @@ def plot(results):
     }
     figure = Figure((9, 3.4 * len(curves)), layout="constrained")
     for part, (machine, cases) in zip(figure.subfigures(len(curves), squeeze=False).flat, curves.items()):
-        part.suptitle(f"One probe against an encoded gallery, bfloat16: {machine}", size=10)
+        dtype = next(iter(cases)).rpartition(" ")[2]
+        part.suptitle(f"One probe against an encoded gallery, {dtype}: {machine}", size=10)
         for axes, head in zip(part.subplots(1, 2), ("paper", "light")):
             sizes = {
                 int(m[1]): x
                 for case, x in cases.items()
-                if (m := re.fullmatch(rf"{head} head, 1 x (\d+), bfloat16", case))
+                if (m := re.fullmatch(rf"{head} head, 1 x (\d+), {dtype}", case))
             }
             for side, label in {"ours": "Ours", **PEERS}.items():
                 if points := sorted((size, size / x[side]) for size, x in sizes.items() if side in x):

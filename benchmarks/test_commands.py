@@ -10,15 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.cases import FAST_MODEL, long, model, pictures
+from benchmarks.cases import DTYPE, FAST_MODEL, long, model, pictures
 from benchmarks.conftest import DEVICE
 from ppmn_fast import Index, update_index
 from ppmn_fast.data.synthetic import draw_person
-from ppmn_fast.devices import pick_dtype
 from ppmn_fast.retrieval.building import records_for
 from ppmn_fast.retrieval.store import LIVE, Store
-
-DTYPE = pick_dtype(DEVICE)
 
 
 def write_pictures(folder, count):

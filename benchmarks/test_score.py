@@ -62,7 +62,7 @@ def test_many_pairs_through_the_papers_head(race, variants, dtype):
 
 @pytest.mark.parametrize("kind", ["paper", "light"])
 @pytest.mark.parametrize(
-    ("gallery", "dtype"), [*((100, dtype) for dtype in DTYPES), *(long(n, "bfloat16") for n in (1, 10, 1000))]
+    ("gallery", "dtype"), [*((100, dtype) for dtype in DTYPES), *(long(n, DTYPES[0]) for n in (1, 10, 1000))]
 )
 def test_one_probe(race, variants, kind, gallery, dtype):
     race_scores(race, variants, "One probe, frozen", kind, 1, gallery, dtype)
@@ -70,14 +70,14 @@ def test_one_probe(race, variants, kind, gallery, dtype):
 
 FROM_PIXELS = """
 import resource, sys, time, torch
-from benchmarks.cases import GPU, model, pictures
+from benchmarks.cases import DTYPE, GPU, model, pictures
 used = lambda: torch.cuda.max_memory_allocated() if GPU else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 net, images = model(streams=["ctm"], head=sys.argv[1]), pictures(int(sys.argv[2]))
 before, start = used(), time.perf_counter()
-with torch.autocast(images.device.type, torch.bfloat16):
+with torch.autocast(images.device.type, DTYPE, DTYPE != torch.float32):
     scores = net.score(images, images).cpu()
 seconds = time.perf_counter() - start
-print(f"{seconds:.1f} s, {scores.numel() / seconds:,.0f} pairs/s, {(used() - before) / 2**20:,.0f} MB of working memory")
+print(f"{seconds:.1f} s, {scores.numel() / seconds:,.0f} pairs/s, {(used() - before) / 2**20:,.0f} MB of memory")
 """
 
 
@@ -85,4 +85,4 @@ print(f"{seconds:.1f} s, {scores.numel() / seconds:,.0f} pairs/s, {(used() - bef
 @pytest.mark.parametrize(("kind", "side"), [("light", 316), ("light", 1000), ("paper", 316), ("paper", 1000)])
 def test_time_and_memory_at_ten_times_viper(note, kind, side):
     printed = subprocess.check_output([sys.executable, "-c", FROM_PIXELS, kind, str(side)], text=True)
-    note(f"`model.score` from pixels: CTM stream, {kind} head, {side} x {side}, bfloat16", printed.strip())
+    note(f"`model.score` from pixels: CTM stream, {kind} head, {side} x {side}, {DTYPES[0]}", printed.strip())

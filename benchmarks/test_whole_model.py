@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import peers
-from benchmarks.cases import FAST_MODEL, GPU, calls, model, pictures
+from benchmarks.cases import DTYPE, DTYPES, FAST_MODEL, GPU, calls, model, pictures
 from benchmarks.conftest import DEVICE
 from benchmarks.test_fuse_pairs import peak_bytes
 from ppmn_fast.models.encoding import SIDES
@@ -30,14 +30,14 @@ def plain_model(**config):
 @torch.no_grad()
 def test_encode(race, variants, name, count):
     config, images = FAST_MODEL if name == "fast" else {}, pictures(count)
-    ours, plain = model(**config).freeze(torch.bfloat16), plain_model(**config)
-    frozen, batches = plain.freeze(torch.bfloat16), images.split(256 if GPU else 64)
+    ours, plain = model(**config).freeze(DTYPE), plain_model(**config)
+    frozen, batches = plain.freeze(DTYPE), images.split(256 if GPU else 64)
     forms = [
         lambda form=form: [form(batch) for batch in batches]
         for form in variants(lambda x: frozen.encode_batch(x, SIDES).tensors())
     ]
     written = copy.deepcopy(plain).to(memory_format=torch.contiguous_format)
-    case = f"{count} pictures, the {name} recipe's model, bfloat16"
+    case = f"{count} pictures, the {name} recipe's model, {DTYPES[0]}"
     race(
         "`encode`, frozen",
         case,
@@ -49,7 +49,7 @@ def test_encode(race, variants, name, count):
 
 @pytest.mark.parametrize(("streams", "head"), [("ctm", "light"), ("sc,ctm", "light"), ("ctm", "paper")])
 def test_fast_step(race, variants, note, streams, head):
-    config, settings = FAST_MODEL | {"streams": streams.split(","), "head": head}, FastSettings()
+    config, settings = FAST_MODEL | {"streams": streams.split(","), "head": head}, FastSettings(muon_rate=0.01)
     batch = (
         pictures(2 * settings.people),
         torch.rand(2 * settings.people, NOISE, device=DEVICE),
@@ -58,10 +58,10 @@ def test_fast_step(race, variants, note, streams, head):
 
     def steps(net, forms):
         objective = Objective(net, torch.nn.Linear(512, 1160, bias=False, device=DEVICE), settings).train()
-        optimizers = optimizers_for(objective, settings, torch.bfloat16)
+        optimizers = optimizers_for(objective, settings, DTYPE)
 
         def step(form):
-            with torch.autocast(DEVICE.type, torch.bfloat16):
+            with torch.autocast(DEVICE.type, DTYPE, torch.float32 != DTYPE):
                 loss = form(*batch)
             loss.backward()
             for optimizer in optimizers:
@@ -73,7 +73,7 @@ def test_fast_step(race, variants, note, streams, head):
     ours, tuned, case = (
         steps(model(**config), lambda x: [x]),
         steps(plain_model(**config), variants),
-        f"{streams}, {head} head, bfloat16",
+        f"{streams}, {head} head, {DTYPES[0]}",
     )
     race("A step of the fast recipe", case, ours, graphs=False, tuned=tuned)
     note(

@@ -95,10 +95,14 @@ inline void maps(Images images, Index radius, Address out, int output, int threa
     const auto row = [&](Index y) { return planes + (std::clamp<Index>(y, 0, height - 1) - top) * 6 * pitch; };
 
     for (Index y = top; y < bottom; ++y) {
-      const auto* pixels = reinterpret_cast<uint8_t*>(images.address) + image * images.image_stride + y * images.row_stride;
-      if (images.column_stride == 1) split_row<1>(pixels, images, radius, pitch, row(y));
-      else if (images.column_stride == 3 && images.channel_stride == 1) split_row<3>(pixels, images, radius, pitch, row(y));
-      else split_row<0>(pixels, images, radius, pitch, row(y));
+      const auto* pixels =
+          reinterpret_cast<uint8_t*>(images.address) + image * images.image_stride + y * images.row_stride;
+      if (images.column_stride == 1)
+        split_row<1>(pixels, images, radius, pitch, row(y));
+      else if (images.column_stride == 3 && images.channel_stride == 1)
+        split_row<3>(pixels, images, radius, pitch, row(y));
+      else
+        split_row<0>(pixels, images, radius, pitch, row(y));
     }
     std::fill_n(counters, 8 * span, 0);
 

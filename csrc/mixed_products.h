@@ -12,7 +12,8 @@ using Mixture = float[TAPS];
 
 // out[g][0..count) = sum over t of mixtures[g][t] * taps[t][0..count)
 template <class T>
-void mix_from_taps(const Mixture* mixtures, Index size, const T* taps, Index tap_stride, Index count, T* out, Index stride) {
+void mix_from_taps(const Mixture* mixtures, Index size, const T* taps, Index tap_stride, Index count, T* out,
+                   Index stride) {
   for (Index at = 0; at < count; at += 2 * LANES) {
     Floats tap[TAPS][2];
 #pragma GCC unroll 18
@@ -37,66 +38,74 @@ void multiply_by_taps(const Maps x, const Word* taps, const Mixture* mixtures, c
   constexpr Index PITCH = (SLAB + 1) * PANEL;  // the extra line spreads a group over the cache's sets
   const Index depth = x.channels / PER, panels = ceil_div(out.channels, PANEL), groups = ceil_div(x.positions, GROUP);
   const Index slab = ceil_div(depth, 16 * ceil_div(depth, SLAB)) * 16;
-  parallel_for(groups * panels, threads, GROUP * (PITCH + x.images * PANEL) * sizeof(Word), [=](Index task, void* scratch) {
-    const Index first = task / panels * GROUP, size = std::min<Index>(GROUP, x.positions - first), panel = task % panels;
-    auto* weights = static_cast<Word*>(scratch);
-    auto* sums = reinterpret_cast<float*>(weights + GROUP * PITCH);
-    std::vector<const Word*> rows(x.images);
-    for (Index i = 0; i < x.images; ++i) rows[i] = reinterpret_cast<const Word*>(x.at<T>(i, first));
-    std::vector<Run> runs(1);
-    for (Index k = 0; k < depth; k += slab) {
-      const Index lines = std::min(slab, depth - k);
-      mix_from_taps(mixtures + first, size, reinterpret_cast<const T*>(taps + (panel * depth + k) * PANEL),
-                    panels * depth * PANEL * PER, lines * PANEL * PER, reinterpret_cast<T*>(weights), PITCH * PER);
-      for (Index g = 0; g < size; ++g) {
-        runs[0] = {g * x.position_stride / PER + k, lines, weights + g * PITCH};
-        multiply<T>(rows.data(), x.images, 1, runs, sums + g * x.images * PANEL, runs[0].weights, k == 0);
-      }
-    }
-    for (Index i = 0; i < x.images; ++i)
-      for (Index g = 0; g < size; ++g)
-        for (Index c = 0, at = panel * PANEL; c < PANEL; c += LANES, at += LANES)
-          store(out.at<T>(i, first + g, at), load(sums + (g * x.images + i) * PANEL + c), out.channels - at);
-  });
+  parallel_for(
+      groups * panels, threads, GROUP * (PITCH + x.images * PANEL) * sizeof(Word), [=](Index task, void* scratch) {
+        const Index first = task / panels * GROUP, size = std::min<Index>(GROUP, x.positions - first),
+                    panel = task % panels;
+        auto* weights = static_cast<Word*>(scratch);
+        auto* sums = reinterpret_cast<float*>(weights + GROUP * PITCH);
+        std::vector<const Word*> rows(x.images);
+        for (Index i = 0; i < x.images; ++i) rows[i] = reinterpret_cast<const Word*>(x.at<T>(i, first));
+        std::vector<Run> runs(1);
+        for (Index k = 0; k < depth; k += slab) {
+          const Index lines = std::min(slab, depth - k);
+          mix_from_taps(mixtures + first, size, reinterpret_cast<const T*>(taps + (panel * depth + k) * PANEL),
+                        panels * depth * PANEL * PER, lines * PANEL * PER, reinterpret_cast<T*>(weights), PITCH * PER);
+          for (Index g = 0; g < size; ++g) {
+            runs[0] = {g * x.position_stride / PER + k, lines, weights + g * PITCH};
+            multiply<T>(rows.data(), x.images, 1, runs, sums + g * x.images * PANEL, runs[0].weights, k == 0);
+          }
+        }
+        for (Index i = 0; i < x.images; ++i)
+          for (Index g = 0; g < size; ++g)
+            for (Index c = 0, at = panel * PANEL; c < PANEL; c += LANES, at += LANES)
+              store(out.at<T>(i, first + g, at), load(sums + (g * x.images + i) * PANEL + c), out.channels - at);
+      });
 }
 
 // out[:, t] += sum over f of mixtures[f][t] * grad[:, f].T @ x[:, f]. Both are packed as [panel][f][depth][PANEL].
 template <class T>
-void correlate(const Word* grad, const Word* x, Index products, Index depth, const Mixture* mixtures, const Maps out, int threads) {
+void correlate(const Word* grad, const Word* x, Index products, Index depth, const Mixture* mixtures, const Maps out,
+               int threads) {
   constexpr Index AREA = PANEL * PANEL, PITCH = AREA + PANEL;
   const Index panels = ceil_div(out.channels, PANEL), matrix = depth * PANEL;
-  parallel_for(ceil_div(out.images, PANEL) * panels, threads, (GROUP + TAPS) * PITCH * sizeof(float), [=](Index task, void* scratch) {
-    const Index row = task / panels * PANEL, column = task % panels * PANEL, count = std::min<Index>(PANEL, out.images - row);
-    float *taps = static_cast<float*>(scratch), *sums = taps + TAPS * PITCH;
-    std::fill_n(taps, TAPS * PITCH, 0.f);
-    const Word* rows[PANEL];
-    for (Index r = 0; r < count; ++r) rows[r] = grad + task / panels * products * matrix + r;
-    std::vector<Run> runs;
-    for (Index first = 0; first < products; first += GROUP) {
-      const Index size = std::min<Index>(GROUP, products - first);
-      for (Index f = first; f < first + size; ++f) {
-        runs.clear();
-        add_runs(runs, f * matrix, PANEL, depth, x + (task % panels * products + f) * matrix);
-        multiply<T>(rows, count, PANEL, runs, sums + (f - first) * PITCH, runs[0].weights + matrix);
-      }
-      for (Index at = 0; at < count * PANEL; at += 2 * LANES) {
-        Floats tap[TAPS][2];
+  parallel_for(ceil_div(out.images, PANEL) * panels, threads, (GROUP + TAPS) * PITCH * sizeof(float),
+               [=](Index task, void* scratch) {
+                 const Index row = task / panels * PANEL, column = task % panels * PANEL,
+                             count = std::min<Index>(PANEL, out.images - row);
+                 float *taps = static_cast<float*>(scratch), *sums = taps + TAPS * PITCH;
+                 std::fill_n(taps, TAPS * PITCH, 0.f);
+                 const Word* rows[PANEL];
+                 for (Index r = 0; r < count; ++r) rows[r] = grad + task / panels * products * matrix + r;
+                 std::vector<Run> runs;
+                 for (Index first = 0; first < products; first += GROUP) {
+                   const Index size = std::min<Index>(GROUP, products - first);
+                   for (Index f = first; f < first + size; ++f) {
+                     runs.clear();
+                     add_runs(runs, f * matrix, PANEL, depth, x + (task % panels * products + f) * matrix);
+                     multiply<T>(rows, count, PANEL, runs, sums + (f - first) * PITCH, runs[0].weights + matrix);
+                   }
+                   for (Index at = 0; at < count * PANEL; at += 2 * LANES) {
+                     Floats tap[TAPS][2];
 #pragma GCC unroll 18
-        for (int i = 0; i < 2 * TAPS; ++i) tap[i / 2][i % 2] = load(taps + i / 2 * PITCH + at + i % 2 * LANES);
-        for (Index g = 0; g < size; ++g)
+                     for (int i = 0; i < 2 * TAPS; ++i)
+                       tap[i / 2][i % 2] = load(taps + i / 2 * PITCH + at + i % 2 * LANES);
+                     for (Index g = 0; g < size; ++g)
 #pragma GCC unroll 18
-          for (int i = 0; i < 2 * TAPS; ++i) tap[i / 2][i % 2] += mixtures[first + g][i / 2] * load(sums + g * PITCH + at + i % 2 * LANES);
+                       for (int i = 0; i < 2 * TAPS; ++i)
+                         tap[i / 2][i % 2] += mixtures[first + g][i / 2] * load(sums + g * PITCH + at + i % 2 * LANES);
 #pragma GCC unroll 18
-        for (int i = 0; i < 2 * TAPS; ++i) store(taps + i / 2 * PITCH + at + i % 2 * LANES, tap[i / 2][i % 2]);
-      }
-    }
-    for (Index r = 0; r < count; ++r)
-      for (int t = 0; t < TAPS; ++t)
-        for (Index c = 0, left = out.channels - column; c < PANEL; c += LANES, left -= LANES) {
-          float* to = out.at<float>(row + r, t, column + c);
-          store(to, load(to, left) + load(taps + t * PITCH + r * PANEL + c), left);
-        }
-  });
+                     for (int i = 0; i < 2 * TAPS; ++i)
+                       store(taps + i / 2 * PITCH + at + i % 2 * LANES, tap[i / 2][i % 2]);
+                   }
+                 }
+                 for (Index r = 0; r < count; ++r)
+                   for (int t = 0; t < TAPS; ++t)
+                     for (Index c = 0, left = out.channels - column; c < PANEL; c += LANES, left -= LANES) {
+                       float* to = out.at<float>(row + r, t, column + c);
+                       store(to, load(to, left) + load(taps + t * PITCH + r * PANEL + c), left);
+                     }
+               });
 }
 
 }  // namespace mixed

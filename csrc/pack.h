@@ -53,7 +53,8 @@ void pack(const Matrices& from, Word* out, Index matrix_words, Index panel_words
           for (Index c = column; c < column + PANEL; c += LANES) {
             Floats rows[PER];
             for (Index i = 0, k = line * PER; i < PER; ++i, ++k)
-              rows[i] = load(source + m * from.matrix_stride + k * from.depth_stride + c, k < from.depth ? from.columns - c : 0);
+              rows[i] = load(source + m * from.matrix_stride + k * from.depth_stride + c,
+                             k < from.depth ? from.columns - c : 0);
             pack_line<T>(rows, out + m * matrix_words + column / PANEL * panel_words + line * PANEL + c - column);
           }
     });

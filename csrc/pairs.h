@@ -18,7 +18,8 @@ struct Pairs {
 
   // Adds the hidden map's gradient, where its ReLU was open, to the float32 gradients of the two maps.
   template <class T>
-  INLINE void add_grad(Index i, Index j, Index position, Index c, Floats grad, const Maps& a_grad, const Maps& b_grad) const {
+  INLINE void add_grad(Index i, Index j, Index position, Index c, Floats grad, const Maps& a_grad,
+                       const Maps& b_grad) const {
     const Floats open = hidden<T>(i, j, position, c) <= 0 ? Floats{} : grad;
     float *a_sum = a_grad.at<float>(i, position, c), *b_sum = b_grad.at<float>(j, position, c);
     const Index left = a.channels - c;
@@ -66,7 +67,8 @@ struct Pooling {
         best += shift;
         store(out.at<T>(image, cell, c), relu(best), left);
         if (winners.address)
-          write(winners.at<uint8_t>(image, cell, c), __builtin_convertvector(best <= 0 ? Ints{} + DEAD : winner, Bytes), left);
+          write(winners.at<uint8_t>(image, cell, c), __builtin_convertvector(best <= 0 ? Ints{} + DEAD : winner, Bytes),
+                left);
       }
   }
 

@@ -10,7 +10,8 @@ template <class T>
 void forward(const Pairs pairs, const Word* weights, const float* bias, const Pooling pooling, const Maps out,
              const Maps winners, int threads) {
   const Index positions = pairs.a.positions, channels = pairs.a.channels, depth = channels / PER_WORD<T>;
-  const Index group = std::max<Index>(150 / positions, 1), pitch = (ceil_div(depth, 16) | 1) * 16;  // odd lines: no set conflicts
+  const Index group = std::max<Index>(150 / positions, 1),
+              pitch = (ceil_div(depth, 16) | 1) * 16;  // odd lines: no set conflicts
   const Index bytes = group * positions * (PANEL + pitch) * sizeof(Word);
 
   parallel_for(ceil_div(pairs.count, group), threads, bytes, [=](Index task, void* scratch) {
@@ -22,7 +23,8 @@ void forward(const Pairs pairs, const Word* weights, const float* bias, const Po
     for (Index pair = first; pair < first + count; ++pair)
       for (Index p = 0, i = local.i(pair), j = local.j(pair); p < positions; ++p, hidden += pitch) {
         rows.push_back(hidden);
-        for (Index c = 0; c < channels; c += LANES) store(reinterpret_cast<T*>(hidden) + c, local.hidden<T>(i, j, p, c));
+        for (Index c = 0; c < channels; c += LANES)
+          store(reinterpret_cast<T*>(hidden) + c, local.hidden<T>(i, j, p, c));
       }
     std::vector<Run> runs;
     for (Index column = 0; column < out.channels; column += PANEL) {
@@ -31,7 +33,8 @@ void forward(const Pairs pairs, const Word* weights, const float* bias, const Po
       multiply<T>(rows.data(), rows.size(), 1, runs, sums, weights + (column + PANEL) * depth);
       for (Index n = 0; n < count; ++n)
         for (int c = 0; c < PANEL; c += LANES)
-          pooling.pool<T>([&](Index p) { return load(sums + (n * positions + p) * PANEL + c); }, bias, out, winners, first + n, column + c);
+          pooling.pool<T>([&](Index p) { return load(sums + (n * positions + p) * PANEL + c); }, bias, out, winners,
+                          first + n, column + c);
     }
   });
 }
@@ -54,10 +57,15 @@ class Routes {
   const Index capacity;
 
   Routes(const Pooling& pooling, Index outputs, Index pairs)
-      : positions(pooling.height * pooling.width), outputs(outputs), cells(pooling.rows * pooling.columns),
+      : positions(pooling.height * pooling.width),
+        outputs(outputs),
+        cells(pooling.rows * pooling.columns),
         longest(outputs * ceil_div(pooling.size, 2) * ceil_div(pooling.size, 2) + UNROLL),
-        room(cells * outputs + positions * UNROLL), by_output(fit(pairs) * cells * outputs),
-        by_position(fit(pairs) * room), ends(fit(pairs) * positions), capacity(fit(pairs)) {}
+        room(cells * outputs + positions * UNROLL),
+        by_output(fit(pairs) * cells * outputs),
+        by_position(fit(pairs) * room),
+        ends(fit(pairs) * positions),
+        capacity(fit(pairs)) {}
 
   Index fit(Index pairs) const { return std::clamp<Index>((1 << 19) / room, 1, pairs); }
   Index scratch_bytes() const { return positions * (longest * sizeof(Route) + sizeof(int32_t)); }
@@ -74,11 +82,13 @@ class Routes {
     const Index outputs = this->outputs, cells = this->cells, longest = this->longest;
     Route* const mine = by_output + n * outputs * cells;
     for (Index cell = 0; cell < cells; ++cell) {
-      pooling.window(cell / pooling.columns, cell % pooling.columns, [&](int place, Index p) { position_of[place] = p; });
+      pooling.window(cell / pooling.columns, cell % pooling.columns,
+                     [&](int place, Index p) { position_of[place] = p; });
       for (Index first = 0; first < outputs; first += LANES) {
         const uint8_t* places = winners.at<uint8_t>(pair, cell, first);
         const Index left = outputs - first;
-        const Floats grads = widen(read<Bytes>(places, left)) == DEAD ? Floats{} : load(grad.at<T>(pair, cell, first), left);
+        const Floats grads =
+            widen(read<Bytes>(places, left)) == DEAD ? Floats{} : load(grad.at<T>(pair, cell, first), left);
         for (int lane = 0; lane < std::min<Index>(left, LANES); ++lane) {
           const int32_t p = position_of[places[lane]], output = first + lane;
           const int32_t length = lengths[p];
@@ -104,51 +114,60 @@ void add_map_grads(const Pairs all, Index first, Index count, const Routes& rout
                    const Maps a_sums, const Maps b_sums, int threads) {
   constexpr int VECTORS = 2 * TILE_VECTORS, PER = PER_WORD<T>, LINE = VECTORS / PER * LANES;
   const Index positions = all.a.positions, channels = all.a.channels, outputs = weights.positions;
-  parallel_for(ceil_div(channels, VECTORS * LANES), threads, outputs * LINE * sizeof(Word), [&](Index block, void* scratch) {
-    const Pairs pairs = all;
-    const Maps a_grad = a_sums, b_grad = b_sums;
-    const Index c = block * VECTORS * LANES;
-    auto* w = static_cast<Word*>(scratch);
-    for (Index o = 0; o < outputs; ++o)
-      for (Index word = 0, at = c; word < LINE; word += LANES) {
-        Floats parts[PER];
-        for (int part = 0; part < PER; ++part, at += LANES) parts[part] = load(weights.at<float>(0, o, at), channels - at);
-        pack_line<T>(parts, w + o * LINE + word);
-      }
-    for (Index n = 0; n < count; ++n) {
-      const Index i = pairs.i(first + n), j = pairs.j(first + n);
-      const Route* route = routes.of_pair(n);
-      for (Index p = 0; p < positions; ++p) {
-        Floats sum[UNROLL * VECTORS];
-#pragma GCC unroll 16
-        for (int v = 0; v < UNROLL * VECTORS; ++v) sum[v] = Floats{};
-        for (int v = 0; v < VECTORS; ++v)
-          __builtin_prefetch(b_grad.at<float>(j, p, c + v * LANES)), __builtin_prefetch(pairs.b.at<T>(j, p, c + v * LANES));
-        for (const Route* end = routes.end_of(n, p); route != end; route += UNROLL)
-#pragma GCC unroll 16
-          for (int k = 0; k < UNROLL * VECTORS; ++k) {
-            const Route one = route[k / VECTORS];
-            const Word grad = __builtin_bit_cast(Word, one.grad) >> 16 * (PER - 1 - k % PER);
-            sum[k] = multiply_add<T>(sum[k], grad, read<Words>(w + one.index * LINE + k % VECTORS / PER * LANES));
+  parallel_for(
+      ceil_div(channels, VECTORS * LANES), threads, outputs * LINE * sizeof(Word), [&](Index block, void* scratch) {
+        const Pairs pairs = all;
+        const Maps a_grad = a_sums, b_grad = b_sums;
+        const Index c = block * VECTORS * LANES;
+        auto* w = static_cast<Word*>(scratch);
+        for (Index o = 0; o < outputs; ++o)
+          for (Index word = 0, at = c; word < LINE; word += LANES) {
+            Floats parts[PER];
+            for (int part = 0; part < PER; ++part, at += LANES)
+              parts[part] = load(weights.at<float>(0, o, at), channels - at);
+            pack_line<T>(parts, w + o * LINE + word);
           }
+        for (Index n = 0; n < count; ++n) {
+          const Index i = pairs.i(first + n), j = pairs.j(first + n);
+          const Route* route = routes.of_pair(n);
+          for (Index p = 0; p < positions; ++p) {
+            Floats sum[UNROLL * VECTORS];
+#pragma GCC unroll 16
+            for (int v = 0; v < UNROLL * VECTORS; ++v) sum[v] = Floats{};
+            for (int v = 0; v < VECTORS; ++v)
+              __builtin_prefetch(b_grad.at<float>(j, p, c + v * LANES)),
+                  __builtin_prefetch(pairs.b.at<T>(j, p, c + v * LANES));
+            for (const Route* end = routes.end_of(n, p); route != end; route += UNROLL)
+#pragma GCC unroll 16
+              for (int k = 0; k < UNROLL * VECTORS; ++k) {
+                const Route one = route[k / VECTORS];
+                const Word grad = __builtin_bit_cast(Word, one.grad) >> 16 * (PER - 1 - k % PER);
+                sum[k] = multiply_add<T>(sum[k], grad, read<Words>(w + one.index * LINE + k % VECTORS / PER * LANES));
+              }
 #pragma GCC unroll 8
-        for (int v = 0; v < VECTORS; ++v) pairs.add_grad<T>(i, j, p, c + v * LANES, sum[v] + sum[VECTORS + v], a_grad, b_grad);
-      }
-    }
-  });
+            for (int v = 0; v < VECTORS; ++v)
+              pairs.add_grad<T>(i, j, p, c + v * LANES, sum[v] + sum[VECTORS + v], a_grad, b_grad);
+          }
+        }
+      });
 }
 
 // Here it is a block of a pair's hidden map that stays in cache.
 template <class T>
-void add_weight_grad(const Pairs pairs, Index first, Index count, const Routes& routes, Index cells, const Maps out, int threads) {
+void add_weight_grad(const Pairs pairs, Index first, Index count, const Routes& routes, Index cells, const Maps out,
+                     int threads) {
   constexpr int VECTORS = 8;
   const Index positions = pairs.a.positions, channels = pairs.a.channels, outputs = out.positions;
-  const Index blocks = ceil_div(channels, VECTORS * LANES), parts = ceil_div(threads, blocks), share = ceil_div(outputs, parts);
+  const Index blocks = ceil_div(channels, VECTORS * LANES), parts = ceil_div(threads, blocks),
+              share = ceil_div(outputs, parts);
   parallel_for(blocks * parts, threads, (positions + share) * VECTORS * sizeof(Floats), [&](Index task, void* scratch) {
-    const Index c = task % blocks * VECTORS * LANES, start = task / blocks * share, size = std::min(share, outputs - start);
-    Floats(*__restrict hidden)[VECTORS] = static_cast<Floats(*)[VECTORS]>(scratch), (*__restrict sums)[VECTORS] = hidden + positions;
+    const Index c = task % blocks * VECTORS * LANES, start = task / blocks * share,
+                size = std::min(share, outputs - start);
+    Floats(*__restrict hidden)[VECTORS] = static_cast<Floats(*)[VECTORS]>(scratch),
+                       (*__restrict sums)[VECTORS] = hidden + positions;
     for (Index o = 0; o < size; ++o)
-      for (Index v = 0, at = c; v < VECTORS; ++v, at += LANES) sums[o][v] = load(out.at<float>(0, start + o, at), channels - at);
+      for (Index v = 0, at = c; v < VECTORS; ++v, at += LANES)
+        sums[o][v] = load(out.at<float>(0, start + o, at), channels - at);
     for (Index n = 0; n < count; ++n) {
       for (Index p = 0, i = pairs.i(first + n), j = pairs.j(first + n); p < positions; ++p)
         for (int v = 0; v < VECTORS; ++v) hidden[p][v] = pairs.hidden<T>(i, j, p, c + v * LANES);
@@ -162,7 +181,8 @@ void add_weight_grad(const Pairs pairs, Index first, Index count, const Routes& 
       }
     }
     for (Index o = 0; o < size; ++o)
-      for (Index v = 0, at = c; v < VECTORS; ++v, at += LANES) store(out.at<float>(0, start + o, at), sums[o][v], channels - at);
+      for (Index v = 0, at = c; v < VECTORS; ++v, at += LANES)
+        store(out.at<float>(0, start + o, at), sums[o][v], channels - at);
   });
 }
 

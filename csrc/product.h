@@ -19,14 +19,16 @@ struct Run {
 };
 
 inline void add_runs(std::vector<Run>& runs, Index offset, Index step, Index depth, const Word* weights) {
-  for (Index k = 0; k < depth; k += CHUNK) runs.push_back({offset + k * step, std::min(CHUNK, depth - k), weights + k * PANEL});
+  for (Index k = 0; k < depth; k += CHUNK)
+    runs.push_back({offset + k * step, std::min(CHUNK, depth - k), weights + k * PANEL});
 }
 
 template <class T>
 INLINE Floats multiply_add(Floats sum, Word row, Words weights) {
   const Words repeated = Words{} + row;
 #ifdef __AVX512F__
-  if constexpr (std::is_same_v<T, BFloat16>) return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)repeated, (__m512bh)weights);
+  if constexpr (std::is_same_v<T, BFloat16>)
+    return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)repeated, (__m512bh)weights);
 #endif
   return sum + (Floats)repeated * (Floats)weights;
 }
@@ -59,13 +61,16 @@ __attribute__((noinline)) void multiply_tile(int count, const Word* const* rows,
     }
 #pragma GCC unroll 24
     for (int i = 0; i < ROWS * TILE_VECTORS; ++i)
-      store(sums + i / TILE_VECTORS * PANEL + column + i % TILE_VECTORS * LANES, sum[i / TILE_VECTORS][i % TILE_VECTORS]);
+      store(sums + i / TILE_VECTORS * PANEL + column + i % TILE_VECTORS * LANES,
+            sum[i / TILE_VECTORS][i % TILE_VECTORS]);
   }
 }
 
-// sums[count][PANEL] = the sum of the runs (+= unless `fresh`). A row's words are `step` apart. `next` is the caller's next weights.
+// sums[count][PANEL] = the sum of the runs (+= unless `fresh`). A row's words are `step` apart. `next` is the caller's
+// next weights.
 template <class T>
-void multiply(const Word* const* rows, Index count, Index step, const std::vector<Run>& runs, float* sums, const Word* next, bool fresh = true) {
+void multiply(const Word* const* rows, Index count, Index step, const std::vector<Run>& runs, float* sums,
+              const Word* next, bool fresh = true) {
   if (runs.empty()) std::fill_n(sums, count * PANEL, 0.f);
   const Index tiles = ceil_div(count, TILE_ROWS);
   const Run *begin = runs.data(), *end = begin + runs.size();
@@ -77,7 +82,8 @@ void multiply(const Word* const* rows, Index count, Index step, const std::vecto
     const Index pace = std::min<Index>(ceil_div(PANEL * sizeof(Word), tiles), 64) * TILE_VECTORS * LANES / PANEL;
     for (Index tile = 0, row = 0; tile < tiles; ++tile) {
       const int size = (count - row) / (tiles - tile);  // even shares: a tile of one or two rows would stall
-      multiply_tile<T, TILE_ROWS>(size, rows + row, step, first, last, fresh && first == begin, sums + row * PANEL, ahead, pace);
+      multiply_tile<T, TILE_ROWS>(size, rows + row, step, first, last, fresh && first == begin, sums + row * PANEL,
+                                  ahead, pace);
       row += size, ahead += pace * depth * PANEL / (TILE_VECTORS * LANES);
     }
   }

@@ -49,7 +49,8 @@ void sweep(const Chain chain, const Maps& out, int threads, Reader reader, Write
 // Hardware prefetch loses track of a hundred streams, so each access asks for its stream's next block.
 template <class T>
 INLINE void fetch_next(const T* block) {
-  for (size_t byte = 0; byte < BLOCK * sizeof(T); byte += 64) __builtin_prefetch(reinterpret_cast<const char*>(block + BLOCK) + byte, 0, 2);
+  for (size_t byte = 0; byte < BLOCK * sizeof(T); byte += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(block + BLOCK) + byte, 0, 2);
 }
 
 template <class T>

@@ -44,8 +44,10 @@ void sum_products(const Products& p, Out* out, int threads) {
     for (const Job* job = p.jobs; job != p.jobs + p.job_count; ++job) {
       const Index blocks = ceil_div(job->rows, height), panels = ceil_div(job->columns, PANEL);
       for (Index block = 0, row = 0; block < blocks; ++block) {
-        const Index rows = std::min(ceil_div(job->rows - row, (blocks - block) * TILE_ROWS) * TILE_ROWS, job->rows - row);
-        for (Index panel = 0; panel < panels; panel += width) tasks.push_back({job, row, rows, panel, std::min(panel + width, panels)});
+        const Index rows =
+            std::min(ceil_div(job->rows - row, (blocks - block) * TILE_ROWS) * TILE_ROWS, job->rows - row);
+        for (Index panel = 0; panel < panels; panel += width)
+          tasks.push_back({job, row, rows, panel, std::min(panel + width, panels)});
         row += rows;
       }
     }
@@ -58,9 +60,12 @@ void sum_products(const Products& p, Out* out, int threads) {
     auto* sums = static_cast<float*>(scratch);
     const Word* rows[MOST_ROWS];
     Out* targets[MOST_ROWS];
-    Index x = task.first_row % job.width, y = task.first_row / job.width % job.height, i = task.first_row / job.width / job.height;
+    Index x = task.first_row % job.width, y = task.first_row / job.width % job.height,
+          i = task.first_row / job.width / job.height;
     for (Index r = 0; r < task.rows; ++r) {
-      const auto place = [&](const Walk& walk) { return walk.offset + i * walk.image + y * walk.row + x * walk.column; };
+      const auto place = [&](const Walk& walk) {
+        return walk.offset + i * walk.image + y * walk.row + x * walk.column;
+      };
       rows[r] = reinterpret_cast<const Word*>(p.sources[0]) + place(job.source);
       targets[r] = out + place(job.target);
       if (++x == job.width) x = 0, ++y;
@@ -71,9 +76,11 @@ void sum_products(const Products& p, Out* out, int threads) {
       runs.clear();
       for (const Term* term = p.terms + job.first_term; term != p.terms + job.last_term; ++term) {
         const Index apart = Index(p.sources[term->source] - p.sources[0]) / Index(sizeof(Word));
-        add_runs(runs, apart + term->offset, p.step, term->depth, p.weights + term->weights + panel * term->panel_words);
+        add_runs(runs, apart + term->offset, p.step, term->depth,
+                 p.weights + term->weights + panel * term->panel_words);
       }
-      multiply<T>(rows, task.rows, p.step, runs, sums, runs.empty() ? nullptr : runs[0].weights + p.terms[job.first_term].panel_words);
+      multiply<T>(rows, task.rows, p.step, runs, sums,
+                  runs.empty() ? nullptr : runs[0].weights + p.terms[job.first_term].panel_words);
 
       const Index column = panel * PANEL, left = job.columns - column;
       const bool clip = p.relu;

@@ -1,6 +1,7 @@
 // Sliding-window histograms. A block makes a tile of windows: it stages the pixels, counts each 4x4 cell in one
 // thread with eight one-byte counters to a 64-bit word, and adds four cells for each window.
-// The launcher defines RADIUS, ROWS, COLUMNS, THREADS and OUTPUT (0 float32, 1 float16, 2 bfloat16). It needs no header.
+// The launcher defines RADIUS, ROWS, COLUMNS, THREADS and OUTPUT (0 float32, 1 float16, 2 bfloat16). It needs no
+// header.
 typedef unsigned long long u64;
 typedef long long i64;
 
@@ -20,7 +21,8 @@ struct Picture {
 
   // The bytes R, G, B and gray of the nearest pixel inside.
   __device__ unsigned at(int y, int x) const {
-    const unsigned char* p = pixels + min(max(y, 0), height - 1) * row_stride + min(max(x, 0), width - 1) * column_stride;
+    const unsigned char* p =
+        pixels + min(max(y, 0), height - 1) * row_stride + min(max(x, 0), width - 1) * column_stride;
     const unsigned r = p[0], g = p[channel_stride], b = p[2 * channel_stride];
     return r | g << 8 | b << 16 | (77 * r + 150 * g + 29 * b + 128) >> 8 << 24;
   }
@@ -63,8 +65,8 @@ __device__ unsigned encoded(u64 counts, int bin) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    color_texture_maps(const unsigned char* images, Four* maps, i64 height, i64 width, i64 image_stride, i64 channel_stride,
-                       i64 row_stride, i64 column_stride) {
+    color_texture_maps(const unsigned char* images, Four* maps, i64 height, i64 width, i64 image_stride,
+                       i64 channel_stride, i64 row_stride, i64 column_stride) {
   __shared__ Four pixels[TALL][WIDE / 4];
   __shared__ u64 cells[CELL_ROWS * CELL_COLUMNS][9];  // the ninth word spreads the cells over the banks
   const int rows = height / 4, columns = width / 4, thread = threadIdx.x;
@@ -72,7 +74,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const i64 image = blockIdx.x / (across * down);
   const int first_row = blockIdx.x / across % down * ROWS, first_column = blockIdx.x % across * COLUMNS;
   const int top = 4 * first_row - 2, left = 4 * first_column - 2;
-  const Picture picture{images + image * image_stride, int(height), int(width), channel_stride, row_stride, column_stride};
+  const Picture picture{
+      images + image * image_stride, int(height), int(width), channel_stride, row_stride, column_stride};
 
 #pragma unroll 4
   for (int i = thread; i < TALL * WIDE; i += THREADS)
@@ -96,9 +99,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
           const int x = left + 4 * cell_column + dx, after = 4 + dx + NEAR, before = 4 + dx - NEAR;
           if (y < 0 || y >= picture.height || x < 0 || x >= picture.width) continue;
           if (NEAR)
-            votes.add(line[1].lane[dx], {line[after / 4].lane[after % 4], above.lane[dx], line[before / 4].lane[before % 4], below.lane[dx]});
+            votes.add(line[1].lane[dx], {line[after / 4].lane[after % 4], above.lane[dx],
+                                         line[before / 4].lane[before % 4], below.lane[dx]});
           else
-            votes.add(line[1].lane[dx], {picture.at(y, x + RADIUS), picture.at(y - RADIUS, x), picture.at(y, x - RADIUS), picture.at(y + RADIUS, x)});
+            votes.add(line[1].lane[dx], {picture.at(y, x + RADIUS), picture.at(y - RADIUS, x),
+                                         picture.at(y, x - RADIUS), picture.at(y + RADIUS, x)});
         }
       }
       for (int plane = 0; plane < 8; ++plane) counts[plane] += votes.bytes(plane);
@@ -113,10 +118,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int part = i % PARTS, row = i / PARTS / COLUMNS, column = i / PARTS % COLUMNS;
     if (first_row + row >= rows || first_column + column >= columns) continue;
     const int plane = part * 8 / PARTS, at = row * CELL_COLUMNS + column;
-    const u64 sum = cells[at][plane] + cells[at + 1][plane] + cells[at + CELL_COLUMNS][plane] + cells[at + CELL_COLUMNS + 1][plane];
+    const u64 sum =
+        cells[at][plane] + cells[at + 1][plane] + cells[at + CELL_COLUMNS][plane] + cells[at + CELL_COLUMNS + 1][plane];
     Four out;
     for (int k = 0; k < 4; ++k)
-      out.lane[k] = OUTPUT == 0 ? encoded(sum >> 16 * (part % 2), k) : encoded(sum, 2 * k) | encoded(sum, 2 * k + 1) << 16;
+      out.lane[k] =
+          OUTPUT == 0 ? encoded(sum >> 16 * (part % 2), k) : encoded(sum, 2 * k) | encoded(sum, 2 * k + 1) << 16;
     maps[((image * rows + first_row + row) * columns + first_column + column) * PARTS + part] = out;
   }
 }

@@ -12,7 +12,8 @@ ROWS, COLUMNS, THREADS = 10, 20, 256  # a block is a quarter of a 160x80 picture
 
 def source(radius: int, dtype: torch.dtype) -> str:
     output = (torch.float32, torch.float16, torch.bfloat16).index(dtype)
-    constants = f"constexpr int RADIUS = {radius}, ROWS = {ROWS}, COLUMNS = {COLUMNS}, THREADS = {THREADS}, OUTPUT = {output};\n"
+    values = {"RADIUS": radius, "ROWS": ROWS, "COLUMNS": COLUMNS, "THREADS": THREADS, "OUTPUT": output}
+    constants = "".join(f"constexpr int {name} = {value};\n" for name, value in values.items())
     return constants + Path(__file__).with_suffix(".cu").read_text()
 
 

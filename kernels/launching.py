@@ -42,10 +42,10 @@ def precision(dtype: torch.dtype) -> str:
     return "tf32" if dtype == torch.float32 and backends.cudnn.conv.fp32_precision == "tf32" else "ieee"
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
-    """Runs on the first tensor's device, whichever device is current."""
-    with torch.cuda.device_of(first):
-        kernel[grid](first, *arguments, **constants)
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Runs on the first argument's device, whichever device is current."""
+    with torch.cuda.device_of(arguments[0]):
+        kernel[grid](*arguments, **constants)
 
 
 def table(rows: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:

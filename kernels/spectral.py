@@ -128,7 +128,7 @@ def _transform_unpool(
 
 @cache
 def _dense(matrix: Transform, pooling: Pooling | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The matrix, padded for tl.dot. With `pooling`, its rows for each place; a window past the edge repeats the edge."""
+    """The matrix, padded for tl.dot. With `pooling`, its rows for each place; a window repeats the map's edge."""
     dense = matrix.dense()
     if pooling is not None:
         height, width, size, rows, columns = pooling
@@ -138,9 +138,7 @@ def _dense(matrix: Transform, pooling: Pooling | None, dtype: torch.dtype, devic
     return table(np.pad(dense, margins).tolist(), device, dtype)
 
 
-def _launch(
-    kernel: Any, matrix: Tensor, positions: int, out: Tensor, *tensors: Tensor | None, **constants: Any
-) -> None:
+def _launch(kernel: Any, matrix: Tensor, positions: int, out: Tensor, *tensors: Any, **constants: Any) -> None:
     count, rows, channels = out.shape
     m, k = matrix.shape[-2:]
     block = min(padded(channels), 128 if matrix.itemsize == 2 and max(m, k) <= MOST_PRODUCTS else 16)
@@ -174,7 +172,9 @@ def transform_unpool(matrix: Transform, grad: Tensor, winners: Tensor, pooling: 
     _launch(_transform_unpool, dense, positions, out, grad, winners, out, **pool_constants(pooling), num_stages=1)
 
 
-def weight_spectrum(matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False, images: float = math.inf) -> Tensor:
+def weight_spectrum(
+    matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False, images: float = math.inf
+) -> Tensor:
     """[frequencies, inputs, outputs], as a view that cuBLAS reads in place, for any number of `images`."""
     taps = pack_weights([weight], dtype)
     out = taps.new_empty(len(taps), matrix.rows, taps.shape[2])

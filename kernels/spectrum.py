@@ -94,7 +94,8 @@ def cost(height: int, width: int, rate: int) -> tuple[int, int]:
 @lru_cache(maxsize=32)
 def form(height: int, width: int, rate: int) -> Form:
     (down, row_modes), (across, column_modes) = _axis(height, rate), _axis(width, rate)
-    inputs, outputs, responses, mixes = [], [], [], []
+    inputs, outputs, mixes = [], [], []
+    responses: list[np.ndarray] = []
     for u, v in product(row_modes, column_modes):
         for side in (np.asarray, np.conj)[: 1 + (u.is_complex and v.is_complex)]:
             picks, response = np.kron(u.picks, side(v.picks)), np.kron(u.response, side(v.response))

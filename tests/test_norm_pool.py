@@ -20,7 +20,13 @@ def plain(x, gain, shift, size=3, averages=None):
     return plain_pool(F.batch_norm(x, *(averages or running(len(gain), gain)), gain, shift, True), size).relu()
 
 
-@given(images=st.integers(2, 4), channels=st.integers(1, 70), height=st.integers(2, 9), width=st.integers(2, 9), size=st.integers(1, 4))
+@given(
+    images=st.integers(2, 4),
+    channels=st.integers(1, 70),
+    height=st.integers(2, 9),
+    width=st.integers(2, 9),
+    size=st.integers(1, 4),
+)
 def test_value_gradients_and_running_averages(cpu_kernel, images, channels, height, width, size):
     torch.manual_seed(0)
     inputs = [3 * torch.randn(images, channels, height, width) + 1, torch.randn(channels), torch.randn(channels)]

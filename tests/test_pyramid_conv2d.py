@@ -101,7 +101,7 @@ def test_the_same_bits_at_any_thread_count(kernel, algorithm):
 
 @pytest.mark.parametrize("algorithm", ["direct", "spectral"])
 def test_large_float16_activations_stay_finite(kernel, algorithm):
-    ours, plain, inputs, grad = problem((2, 16, 10, 5), (16,), (1,), 3, 1, kernel, torch.float16, algorithm)
+    ours, plain, inputs, _ = problem((2, 16, 10, 5), (16,), (1,), 3, 1, kernel, torch.float16, algorithm)
     inputs[0] = 10_000 + inputs[0]
     torch.testing.assert_close(ours(*inputs), plain(*inputs), rtol=0, atol=100)
 

@@ -25,8 +25,11 @@ def test_the_papers_shapes_and_keys():
     head = PyramidMatching(16)
     assert head(torch.randn(2, 16, 10, 5), torch.randn(2, 16, 10, 5)).view(2, -1).shape == (2, 1024 * 5 * 2)
     assert {key: list(x.shape) for key, x in head.state_dict().items() if "1." not in key and "2." not in key} == {
-        "branches.0.weight": [512, 32, 3, 3], "branches.0.bias": [512], "fuse.weight": [1024, 1024, 3, 3], "fuse.bias": [1024]
-    }  # fmt: skip
+        "branches.0.weight": [512, 32, 3, 3],
+        "branches.0.bias": [512],
+        "fuse.weight": [1024, 1024, 3, 3],
+        "fuse.bias": [1024],
+    }
 
 
 @pytest.mark.parametrize("size", [(4, 3), (1, 2)])

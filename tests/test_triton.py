@@ -77,9 +77,7 @@ def test_compiles_for_tensor_cores_without_spills(monkeypatch, tmp_path, archite
         )
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
         product = next((name for name in ("wgmma", "mma.sync") if name in compiled.asm["ptx"]), None)
-        print(
-            f"{source.fn.__module__}.{source.name}: {registers} registers, {stack} B stack, {compiled.metadata.shared} B shared, {product}"
-        )
+        print(f"{source.name}: {registers} registers, {stack} B stack, {compiled.metadata.shared} B shared, {product}")
         if (
             compiled.metadata.shared > SMALLEST_SHARED_MEMORY
             or stack

@@ -32,7 +32,7 @@ def _entries(matrix: Transform) -> np.ndarray:
         entries.append((len(stage), 0))
         for row in stage:
             used = np.flatnonzero(np.abs(row) > 1e-12)
-            entries += [(len(used), 0), *zip(used, row[used])]
+            entries += [(len(used), 0), *zip(used.tolist(), row[used].tolist())]
     return np.array(entries, "i4,f4")
 
 

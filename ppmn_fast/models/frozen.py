@@ -162,7 +162,7 @@ class FrozenPPMN:
         return whole
 
     def encode(self, images: Tensor, side: str = "both") -> Encoding:
-        """uint8 [N, 3, 160, 80] on any device. side="probe" or "gallery" makes half as much, "none" only the embedding."""
+        """uint8 [N, 3, 160, 80] on any device. side="probe" or "gallery" makes half, and "none" just the embedding."""
         check_pictures(images)
         if side not in ("both", *SIDES, "none"):
             raise ValueError(f"side must be 'both', 'probe', 'gallery' or 'none', not {side!r}")
@@ -245,7 +245,7 @@ class FrozenPPMN:
     def _groups(
         self, pictures: Pictures, indices: Tensor, sides: Sequence[str], most: int
     ) -> Iterator[tuple[Tensor, Encoding, Tensor]]:
-        """Splits pairs so that each group's pictures fit in memory: its pairs, their encodings, and indices into those."""
+        """Groups whose pictures fit in memory: each one's pairs, their encodings, and indices into those."""
         if isinstance(pictures, Encoding) and self._in_place(pictures):
             yield torch.arange(len(indices), device=self.device), pictures, indices
             return

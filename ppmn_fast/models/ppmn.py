@@ -106,10 +106,8 @@ class PPMN(nn.Module):
         """
         features = []
         for stream, x in zip(self.each_stream(), maps):
-            sides = x.split([probes, x.shape[0] - probes])
-            fused = (
-                stream.matching.pairs(*sides, *chosen) if chosen else stream.matching.all_pairs(*sides).flatten(0, 1)
-            )
+            a, b = x.split([probes, x.shape[0] - probes])
+            fused = stream.matching.pairs(a, b, *chosen) if chosen else stream.matching.all_pairs(a, b).flatten(0, 1)
             features.append(stream.fc6(flat(fused), relu=True))
         return self.classifier(features)
 

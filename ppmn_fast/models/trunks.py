@@ -53,10 +53,15 @@ class SemanticTrunk(Trunk):
 
     def early_weights(self, stride: int) -> list[nn.Parameter]:
         """Those of the layers whose maps have at most this stride."""
-        net, names = copy.deepcopy(self.net).eval(), set()
+        net, names = copy.deepcopy(self.net).eval(), set[str]()
 
         def note(name: str, layer: nn.Module, _: object, out: object) -> None:
-            if isinstance(out, Tensor) and out.dim() == 4 and out.shape[2] * stride >= HEIGHT and out.shape[3] * stride >= WIDTH:
+            if (
+                isinstance(out, Tensor)
+                and out.dim() == 4
+                and out.shape[2] * stride >= HEIGHT
+                and out.shape[3] * stride >= WIDTH
+            ):
                 names.update(key for key, _ in layer.named_parameters(name, recurse=False))
 
         for name, layer in net.named_modules():
@@ -70,7 +75,11 @@ class ColorTextureTrunk(Trunk):
 
     def __init__(self, radius: int, norm: bool, backend: str) -> None:
         super().__init__()
-        self.radius, self.backend, self.pool_backend = radius, share(backend, "color_texture_maps"), share(backend, "norm_pool")
+        self.radius, self.backend, self.pool_backend = (
+            radius,
+            share(backend, "color_texture_maps"),
+            share(backend, "norm_pool"),
+        )
         layers: list[nn.Module] = []
         for channels, width in pairwise((CHANNELS, 128, 256, self.channels)):
             layers += [same_conv(channels, width, bias=not norm), nn.BatchNorm2d(width) if norm else nn.Identity()]

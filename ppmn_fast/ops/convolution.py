@@ -66,7 +66,10 @@ class Convolution:
             kernels.convolve(sources, self._packed[direct], direct, bias, relu, out)
         for branch in transformed:
             form = spectrum.form(height, width, branch.rate)
-            weights, shift = self._spectrum(branch, form.weight, images), None if bias is None else bias[branch.channels]
+            weights, shift = (
+                self._spectrum(branch, form.weight, images),
+                None if bias is None else bias[branch.channels],
+            )
             for tile in spectral.tiles(images, form, self.channels + branch.width, self.dtype):
                 product = spectral.multiplied(kernels, self._input_spectrum(form, sources, tile), weights, branch.width)
                 kernels.transform(form.output, product, out.flatten(1, 2)[tile, :, branch.channels], shift, relu)

@@ -21,7 +21,9 @@ def _prepared(x: Tensor, size: int, backend: str) -> tuple[Any, Tensor, Pooling]
 
 
 @torch.library.custom_op("ppmn_fast::norm_pool", mutates_args=())
-def _kernel(x: Tensor, gain: Tensor, shift: Tensor, eps: float, size: int, backend: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _kernel(
+    x: Tensor, gain: Tensor, shift: Tensor, eps: float, size: int, backend: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """From [N, H, W, C]: the result, the mean and variance, and each window's extreme and its place."""
     kernels, maps, pooling = _prepared(x, size, backend)
     shape = len(x), pooling.cells, x.shape[3]
@@ -39,7 +41,15 @@ def _(x: Tensor, gain: Tensor, shift: Tensor, eps: float, size: int, backend: st
 
 @torch.library.custom_op("ppmn_fast::norm_pool_backward", mutates_args=())
 def _kernel_backward(
-    grad: Tensor, x: Tensor, gain: Tensor, moments: Tensor, extremes: Tensor, winners: Tensor, eps: float, size: int, backend: str
+    grad: Tensor,
+    x: Tensor,
+    gain: Tensor,
+    moments: Tensor,
+    extremes: Tensor,
+    winners: Tensor,
+    eps: float,
+    size: int,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     kernels, maps, pooling = _prepared(x, size, backend)
     (mean, variance), count = moments, maps.shape[0] * maps.shape[1]
@@ -78,7 +88,14 @@ _kernel_backward.register_autograd(refuse_second_derivative)
 
 
 def norm_pool(
-    x: Tensor, running: tuple[Tensor, Tensor], gain: Tensor, shift: Tensor, momentum: float, eps: float, size: int, backend: str
+    x: Tensor,
+    running: tuple[Tensor, Tensor],
+    gain: Tensor,
+    shift: Tensor,
+    momentum: float,
+    eps: float,
+    size: int,
+    backend: str,
 ) -> Tensor:
     """Updates the `running` mean and variance as F.batch_norm does in training. The pool has stride 2, in ceil mode."""
     count = x.shape[0] * x.shape[2] * x.shape[3]

@@ -1,33 +1,37 @@
-"""Augmentation of uint8 [N, 3, H, W] on its own device. The random numbers are inputs, so a CUDA graph can replay it."""
+"""Augmentation of uint8 [N, 3, H, W] on its device. The random numbers are inputs, so a CUDA graph can replay it."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-NOISE = 13  # uniform numbers that `distort` takes for each picture
+NOISE = 9  # uniform numbers that `distort` takes for each picture
+
+
+def _resampled(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Each picture at its own rows and columns, repeating the edge. Blending pixels would blur the histograms."""
+    count, _, height, width = images.shape
+    first = height * torch.arange(count, device=images.device)[:, None]
+    lines = (
+        images.permute(0, 2, 3, 1).reshape(-1, 3 * width).index_select(0, (first + rows.clamp(0, height - 1)).flatten())
+    )
+    places = 3 * columns.clamp(0, width - 1)[:, None, :, None] + torch.arange(3, device=images.device)
+    out = lines.view(count, height, -1).gather(2, places.flatten(2).expand(-1, height, -1))
+    return out.view(count, height, width, 3).permute(0, 3, 1, 2)
 
 
 def shift(images: Tensor, offsets: Tensor) -> Tensor:
-    """Moves each picture by its (rows, columns), repeating the edge."""
-    count, _, height, width = images.shape
-    rows, columns = (
-        (torch.arange(size, device=images.device) + offsets[:, axis, None]).clamp(0, size - 1)
-        for axis, size in enumerate((height, width))
-    )
-    each = torch.arange(count, device=images.device)[:, None, None]
-    return images.permute(0, 2, 3, 1)[each, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
+    """Moves each picture by its (rows, columns)."""
+    rows, columns = (torch.arange(size, device=images.device) for size in images.shape[2:])
+    return _resampled(images, rows + offsets[:, :1], columns + offsets[:, 1:])
 
 
-def distort(images: Tensor, noise: Tensor, erase: float, jitter: float) -> Tensor:
-    """Shifts by up to 5%, scales by up to 8%, flips, changes the light, and erases a rectangle."""
-    u = noise.T[..., None, None]
+def distort(images: Tensor, noise: Tensor, erase: float) -> Tensor:
+    """Shifts by up to 5%, scales by up to 8%, flips, and erases a rectangle from a share of the pictures."""
+    u = 2 * noise.T[..., None] - 1
     y, x = (torch.linspace(-1, 1, size, device=images.device) for size in images.shape[2:])
-    y, scale = y[:, None], 0.92 + 0.16 * u[0]
-    grid = torch.broadcast_tensors(
-        x * scale * torch.where(u[1] < 0.5, -1, 1) + 0.2 * u[2] - 0.1, y * scale + 0.2 * u[3] - 0.1
-    )
-    out = F.grid_sample(images.float(), torch.stack(grid, -1), padding_mode="border", align_corners=True)
-    gain = 1 + jitter * (2 * noise[:, 9:10] - 1 + (2 * noise[:, 10:] - 1) / 5)
-    out = out.mul_(gain[..., None, None]).add_(0.5).clamp_(max=255).byte()
-    across, down = (x - 2 * u[5] + 1).abs() < 0.2 + 0.5 * u[6], (y - 2 * u[7] + 1).abs() < 0.1 + 0.3 * u[8]
-    return torch.where((across & (down & (u[4] < erase)))[:, None], 114, out)
+    scale, flip = 1 + 0.08 * u[0], torch.where(u[1] < 0, -1, 1)
+    places = y * scale + 0.1 * u[3], x * scale * flip + 0.1 * u[2]
+    out = _resampled(images, *(((at + 1) * (at.shape[1] - 1) / 2).round().long() for at in places))
+    across = ((x - u[5]).abs() < 0.45 + 0.25 * u[6]).repeat_interleave(3, 1)
+    down = ((y - u[7]).abs() < 0.25 + 0.15 * u[8]) & (noise[:, 4:5] < erase)
+    out.permute(0, 2, 3, 1).flatten(2).masked_fill_(down[:, :, None] & across[:, None], 114)
+    return out

@@ -38,7 +38,7 @@ class Objective(nn.Module):
 class PaperRecipe:
     def __init__(self, model: PPMN, dataset: Dataset, settings: PaperSettings, dtype: torch.dtype) -> None:
         self.model, self.dataset, self.settings, self.dtype = model, dataset, settings, dtype
-        self.sampler, self.extras = Sampler(dataset), nn.ModuleDict()
+        self.sampler, self.extras = Sampler(dataset), nn.Module()
         self.alone = {name: self._alone(name) for name in model.streams}
         for name in model.streams:
             # Enough anchors that the retraining seldom meets a pair twice, which is all of them in a full run.
@@ -53,7 +53,7 @@ class PaperRecipe:
         if len(self.model.streams) == 1:
             return self.model
         classifier = Classifier(1, self.settings.dropout, self.model.each_stream()[0].fc6.backend)
-        self.extras[name] = classifier.to(self.model.score_weights.device)
+        self.extras.add_module(name, classifier.to(self.model.score_weights.device))
         alone = copy.copy(self.model)
         alone._modules = {"streams": nn.ModuleDict({name: self.model.streams[name]}), "classifier": classifier}
         return alone
@@ -106,7 +106,8 @@ class PaperRecipe:
             part = slice(number * ANCHORS, (number + 1) * ANCHORS)
             anchors, rng = order[part], np.random.default_rng([settings.seed, number])  # the same in every process
             pool = rng.choice(len(sampler.rows), min(settings.candidates, len(sampler.rows)), replace=False)
-            scores = model.score(*(self.dataset.pictures(sampler.rows[x]) for x in (anchors, pool))).cpu().numpy()
+            probes, gallery = (self.dataset.pictures(sampler.rows[x]) for x in (anchors, pool))
+            scores = model.score(probes, gallery).cpu().numpy()
             for row, anchor, score in zip(mined[part], anchors, scores):
                 ranked = pool[np.argsort(-score, kind="stable")]
                 others = ranked[sampler.person[ranked] != sampler.person[anchor]]

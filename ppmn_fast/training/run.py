@@ -26,7 +26,7 @@ from ppmn_fast.training.stage import Recipe, Stage
 from ppmn_fast.training.start import completed, initial_model, normalised
 from ppmn_fast.training.validation import validate
 
-LOG_POINTS, VALIDATIONS = 100, 4  # in each stage
+LOG_POINTS, VALIDATIONS = 100, 3  # in each stage
 
 
 def rank() -> int:
@@ -116,7 +116,7 @@ class _Trainer:
         if stage.judged is None:
             return
         # The paper's head costs 40 times as much for each pair, and a glance on the way needs few.
-        each = (1 if self.model.config["head"] == "paper" else 2) * (3 if last and self.model.embedding else 1)
+        each = 1 if self.model.config["head"] == "paper" else 3 if last else 2
         scores, weights = validate(stage.judged, self.dataset, each, self.dtype)
         if last:
             self.model.score_weights.copy_(weights)

@@ -52,15 +52,16 @@ class Settings:
 class FastSettings(Settings):
     people: int = setting(32, "in a step, with two pictures each", low=2)
     rivals: int = setting(7, "wrong pairs that the matcher scores for each person; people - 1 is all pairs", low=1)
-    muon_rate: float = setting(0.015, "the convolutions' peak step, as a share of their norm")
-    backbone_rate: float = setting(0.008, "the same for the pretrained backbone")
+    muon_rate: float = setting(
+        None, "the convolutions' peak step, as a share of their norm (default: by the steps)", float
+    )
+    backbone_rate: float = setting(0.5, "the pretrained backbone's, as a share of that")
     frozen_stride: int = setting(4, "the backbone keeps its weights in layers up to this stride; 0 trains them all")
     learning_rate: float = setting(2e-3, "AdamW's peak rate, for all other weights")
     weight_decay: float = setting(0.05, "of AdamW's matrices")
     identity_weight: float = setting(1.0, "of the embedding's losses")
     matcher_weight: float = setting(1.0, "of the matcher's loss; 0 trains the embedding alone")
     erase: float = setting(0.5, "the share of pictures with a rectangle erased", high=1)
-    jitter: float = setting(0.0, "the largest change of brightness", high=1)
 
 
 @dataclass(frozen=True)

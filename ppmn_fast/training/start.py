@@ -10,7 +10,7 @@ from ppmn_fast.devices import pick_dtype
 from ppmn_fast.models.ppmn import PPMN, load
 from ppmn_fast.retrieval.evaluation import refuse_seen
 from ppmn_fast.training import fast, paper
-from ppmn_fast.training.settings import Settings
+from ppmn_fast.training.settings import FastSettings, Settings
 
 ARCHITECTURE = ("streams", "head", "backbone", "rates", "radius")
 MODELS: dict[str, dict[str, Any]] = {
@@ -71,7 +71,9 @@ def initial_model(settings: Settings, dataset: Dataset, backend: str) -> PPMN:
 
 def completed(settings: Settings, model: PPMN, dataset: Dataset, device: torch.device) -> Settings:
     """The settings with every open choice made."""
-    steps = fast.default_steps(dataset) if settings.recipe == "fast" else paper.default_steps(model.config["streams"])
+    if isinstance(settings, FastSettings):
+        settings = fast.with_defaults(settings, dataset)
+    steps = settings.steps or paper.default_steps(model.config["streams"])
     precision = "bf16" if pick_dtype(device, settings.precision) == torch.bfloat16 else "fp32"
     chosen = normalised({key: model.config[key] for key in (*ARCHITECTURE, "dropout")})
-    return replace(settings, **chosen, steps=settings.steps or steps, precision=precision)
+    return replace(settings, **chosen, steps=steps, precision=precision)

@@ -21,7 +21,7 @@ def thinned(dataset: Dataset, trial: Trial, each: int) -> Trial:
 
 
 def fit_log_odds(parts: Tensor, same: Tensor) -> Tensor:
-    """Positive weights of `parts` ([K, pairs]), then an offset: logistic regression with the classes weighted equally."""
+    """Positive weights of `parts` ([K, pairs]), then an offset: logistic regression on balanced classes."""
     parts, same = parts.double(), same.double()
     mean, spread = parts.mean(1), parts.std(1).clamp(min=1e-6)
     standard = (parts - mean[:, None]) / spread[:, None]
