@@ -88,7 +88,7 @@ def race(benchmark):
         # Sides take turns, so that a slow spell of the machine falls on all of them.
         for turn in range(MOST_ROUNDS):
             for form, seen in times.items():
-                if turn < 1 or (turn < 3 and min(seen) < 4 * ROUND_SECONDS) or sum(seen[1:]) < ROUND_SECONDS:
+                if turn < 1 or (turn < 3 and min(seen) < 2 * ROUND_SECONDS) or sum(seen[1:]) < ROUND_SECONDS:
                     seen.append(_seconds(form))
         best = {
             name: min(min(times[form]) for form in forms) / (share or {}).get(name, 1) for name, forms in sides.items()

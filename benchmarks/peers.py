@@ -1,6 +1,7 @@
 """The same work in plain PyTorch: as the paper writes it, as an expert would tune it, and with our algorithm."""
 
 import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -47,8 +48,25 @@ def histograms_by_scikit_image(images):
     ]
 
 
-def pyramid(x, weights, biases, rates):
-    return torch.cat([F.conv2d(x, w, b, 1, r, r) for w, b, r in zip(weights, biases, rates)], 1)
+def library_conv(x, weight, bias, rate=1):
+    return F.conv2d(x, weight, bias, 1, rate * (weight.shape[2] // 2), rate)
+
+
+def conv_by_product(x, weight, bias, rate=1):
+    """One matrix product over shifted copies, which on some CPUs beats oneDNN for wide layers on small maps."""
+    (height, width), size = x.shape[2:], weight.shape[2]
+    x = x.permute(0, 2, 3, 1)
+    if size > 1:
+        x, shifts = F.pad(x, (0, 0, *[rate * (size // 2)] * 4)), range(0, size * rate, rate)
+        x = torch.cat([x[:, i : i + height, j : j + width] for i in shifts for j in shifts], 3)
+    return F.linear(x, weight.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
+
+
+CONVS = library_conv, conv_by_product
+
+
+def pyramid(x, weights, biases, rates, conv=library_conv):
+    return torch.cat([conv(x, w, b, r) for w, b, r in zip(weights, biases, rates)], 1)
 
 
 def pool(x, size):
@@ -61,20 +79,20 @@ def head_as_written(head, a, b):
     return pool(head.fuse(pyramid(pairs, *head.branches.arguments()).relu()), head.pool)
 
 
-def project(head, a, b):
+def project(head, a, b, conv):
     weights, biases, rates = head.branches.arguments()
     for_a, for_b = zip(*(w.chunk(2, 1) for w in weights))
-    return pyramid(a, for_a, biases, rates), pyramid(b, for_b, [None] * len(rates), rates)
+    return pyramid(a, for_a, biases, rates, conv), pyramid(b, for_b, [None] * len(rates), rates, conv)
 
 
-def fuse(a, b, weight, bias, size):
+def fuse(a, b, weight, bias, size, conv):
     """Projected maps to pooled ones, in channels-last throughout."""
     hidden = (a.permute(0, 2, 3, 1)[:, None] + b.permute(0, 2, 3, 1)).relu().flatten(0, 1).permute(0, 3, 1, 2)
-    return pool(F.conv2d(hidden, weight, bias, padding=weight.shape[2] // 2), size)
+    return pool(conv(hidden, weight, bias), size)
 
 
-def head_factored(head, a, b):
-    return fuse(*project(head, a, b), head.fuse.weight, head.fuse.bias, head.pool)
+def head_factored(head, a, b, conv):
+    return fuse(*project(head, a, b, conv), head.fuse.weight, head.fuse.bias, head.pool, conv)
 
 
 class SpectralFusion:
@@ -97,9 +115,9 @@ class SpectralFusion:
 
 
 class Matcher(nn.Module):
-    """A model's layers for each pair, from projected maps to logits [Q, G]."""
+    """A model's layers for each pair, from projected maps to logits [Q, G]. With no `conv`, it is spectral."""
 
-    def __init__(self, model, dtype, spectral=False):
+    def __init__(self, model, dtype, conv=None):
         super().__init__()
         self.streams = nn.ModuleList(
             nn.ModuleList(copy.deepcopy([s.matching.fuse, s.fc6])) for s in model.each_stream()
@@ -108,10 +126,10 @@ class Matcher(nn.Module):
         self.to(dtype=dtype, memory_format=torch.channels_last).requires_grad_(False).eval()
         self.size, self.fuse, self.weights = (
             model.each_stream()[0].matching.pool,
-            fuse,
+            partial(fuse, conv=conv),
             [conv.weight for conv, _ in self.streams],
         )
-        if spectral:
+        if conv is None:
             self.fuse = SpectralFusion(self.out.weight)
             self.weights = [self.fuse.transform(weight) for weight in self.weights]
 

@@ -27,18 +27,18 @@ def write_pictures(folder, count):
 
 @pytest.mark.parametrize("streams", ["ctm", long("sc,ctm")])
 def test_index(race, tmp_path, streams):
-    count = 3000 if streams == "ctm" else 1500
+    count = 6000 if streams == "ctm" else 2400
     net, folder, names = (
         model(streams=streams.split(","), **FAST_MODEL),
         write_pictures(tmp_path / "pictures", count),
         itertools.count(),
     )
-    frozen, images = net.freeze(DTYPE), pictures(count // 3)
+    frozen, images = net.freeze(DTYPE), pictures(count // 6)
     race(
         "`update_index`, decoding and writing included",
         f"{count} JPEG files, {streams}",
         lambda: update_index(net, folder, tmp_path / str(next(names)), DTYPE),
-        {"encoding": 1 / 3},
+        {"encoding": 1 / 6},
         graphs=False,
         encoding=lambda: frozen.encode(images, "gallery"),
     )

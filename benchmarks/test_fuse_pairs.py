@@ -24,23 +24,25 @@ def peak_bytes(work):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("kind", "channels", "side"), [("light", 512, 32), ("paper", 512, 8), long("paper", 1024, 32)])
+@pytest.mark.parametrize(("kind", "channels", "side"), [("light", 512, 32), ("paper", 512, 8), long("paper", 512, 32)])
 def test_all_pairs_forward_and_backward(race, variants, note, kind, channels, side, dtype):
     head = placed(PyramidMatching(channels, **HEADS[kind]), dtype)
     a, b = (maps(side, channels, dtype).requires_grad_() for _ in range(2))
     inputs, case = [a, b, *head.parameters()], f"{kind} head, {side} x {side} of {channels}, {dtype}"
     forms = {
         "ours": [lambda: head.all_pairs(a, b)],
-        "tuned": calls(variants(peers.head_factored), head, a, b),
-        "as_written": [lambda: peers.head_as_written(head, a[: side // 8], b)],
+        "tuned": [form for conv in peers.CONVS for form in calls(variants(peers.head_factored), head, a, b, conv)],
+        "as_written": [lambda: peers.head_as_written(head, a[:2], b)],
     }
     if kind == "paper":
         fusion = peers.SpectralFusion(a)
         forms["our_algorithm"] = [
-            lambda: fusion(*peers.project(head, a, b), fusion.transform(head.fuse.weight), head.fuse.bias, 3)
+            lambda: fusion(
+                *peers.project(head, a, b, peers.library_conv), fusion.transform(head.fuse.weight), head.fuse.bias, 3
+            )
         ]
     trained = {name: [with_backward(form, inputs) for form in some] for name, some in forms.items()}
-    race("`all_pairs`, forward and backward", case, share={"as_written": 1 / 8}, **trained)
+    race("`all_pairs`, forward and backward", case, share={"as_written": 2 / side}, **trained)
     if kind == "light":
         ours, tuned = (min(map(peak_bytes, trained[name])) / 2**20 for name in ("ours", "tuned"))
         note(

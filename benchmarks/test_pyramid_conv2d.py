@@ -17,7 +17,8 @@ def test_pyramid_forward_and_backward(race, variants, pairs, channels, dtype):
     pyramid = placed(PyramidConv2d(2 * channels, *PAPER), dtype)
     sides = [maps(pairs, channels, dtype).requires_grad_() for _ in range(2)]
     arguments, inputs = pyramid.branches.arguments(), [*sides, *pyramid.parameters()]
-    forms = calls(variants(lambda a, b: peers.pyramid(torch.cat([a, b], 1), *arguments).relu()), *sides)
+    plain = variants(lambda a, b, conv: peers.pyramid(torch.cat([a, b], 1), *arguments, conv).relu())
+    forms = [form for conv in peers.CONVS for form in calls(plain, *sides, conv)]
     ours = with_backward(lambda: convolve(sides, *arguments, relu=True), inputs)
     case = f"{pairs} pairs of 2x{channels}, {dtype}"
     race("Pyramid, forward and backward", case, ours, tuned=[with_backward(form, inputs) for form in forms])
@@ -36,17 +37,17 @@ def test_pyramid_forward_and_backward(race, variants, pairs, channels, dtype):
         (2, 64, (56, 56), (64, 64), (1, 2)),
     ],
 )
-def test_auto_on_other_shapes(race, images, channels, size, widths, rates, dtype):
+@pytest.mark.parametrize("passes", ["forward", "both"])
+def test_auto_on_other_shapes(race, images, channels, size, widths, rates, dtype, passes):
     auto = placed(PyramidConv2d(channels, widths, rates), dtype)
     plain, x = (
         PyramidConv2d.from_convs(auto.branches, "reference"),
         maps(images, channels, dtype, size).requires_grad_(),
     )
     case, inputs = f"{images} of {channels}x{size[0]}x{size[1]}, widths {widths}, {dtype}", [x, *auto.parameters()]
-    forward = [torch.no_grad()(lambda layer=layer: layer(x)) for layer in (auto, plain)]
-    both = [with_backward(lambda layer=layer: layer(x), inputs) for layer in (auto, plain)]
-    race("`PyramidConv2d` on other shapes", f"{case}, forward", forward[0], reference=forward[1])
-    race("`PyramidConv2d` on other shapes", f"{case}, both", both[0], reference=both[1])
+    wrap = torch.no_grad() if passes == "forward" else lambda work: with_backward(work, inputs)
+    ours, reference = (wrap(form) for form in calls([auto, plain], x))
+    race("`PyramidConv2d` on other shapes", f"{case}, {passes}", ours, reference=reference)
 
 
 @pytest.mark.skipif(GPU, reason="the GPU's products are cuBLAS's")

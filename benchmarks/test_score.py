@@ -11,7 +11,7 @@ from benchmarks import peers
 from benchmarks.cases import DTYPES, GPU, calls, long, maps, model, placed
 from ppmn_fast.models.encoding import Encoding
 
-TILES = (4096, 16384) if GPU else (128, 512)  # pairs at once; each peer gets the better
+TILES = {"paper": (4096, 16384) if GPU else (512,), "light": (4096, 16384) if GPU else (128, 512)}  # pairs at once
 
 
 def race_scores(race, variants, table, kind, probes, gallery, dtype):
@@ -20,20 +20,18 @@ def race_scores(race, variants, table, kind, probes, gallery, dtype):
     a, b = (maps(count, frozen.channels[0], dtype) for count in (probes, gallery))
     encodings = [Encoding((x,), (x,), x.new_empty(len(x), 0)) for x in (a, b)]
     # The peers' time is linear in the probes, so on a CPU they score a part.
-    part = probes if GPU else min(probes, max(8, (1024 if kind == "paper" else 8192) // gallery))
-    part = part if part == probes else part // 8 * 8
+    part = probes if GPU else min(probes, max(4, (512 if kind == "paper" else 4096) // gallery))
+    part = part if part == probes else part // 4 * 4
 
-    def forms(spectral):
-        matchers = variants(peers.Matcher(net, getattr(torch, dtype), spectral))
+    def forms(*convs):
+        matchers = [form for conv in convs for form in variants(peers.Matcher(net, getattr(torch, dtype), conv))]
         if probes > 1:
-            return [partial(peers.in_tiles, matcher, [a[:part]], [b], tile) for matcher in matchers for tile in TILES]
-        return [
-            lambda m=m, n=n: [m([a], [x]) for x in b.split(n)]
-            for m in matchers
-            for n in ([250, 1000] if gallery > 500 else [gallery])
-        ]
+            return [
+                partial(peers.in_tiles, matcher, [a[:part]], [b], tile) for matcher in matchers for tile in TILES[kind]
+            ]
+        return calls(matchers, [a], [b])
 
-    others = {"tuned": forms(False)} | ({"our_algorithm": forms(True)} if kind == "paper" else {})
+    others = {"tuned": forms(*peers.CONVS)} | ({"our_algorithm": forms(None)} if kind == "paper" else {})
     share = dict.fromkeys(others, part / probes)
     if probes > 1:
         trunk_maps = maps(min(gallery, 4096 if GPU else 64), 512, dtype)
@@ -42,7 +40,7 @@ def race_scores(race, variants, table, kind, probes, gallery, dtype):
     with torch.no_grad():
         ours, plain = (
             frozen.score(encodings[0][:1], encodings[1][:20]),
-            peers.Matcher(net, torch.float32)([a[:1].float()], [b[:20].float()]),
+            peers.Matcher(net, torch.float32, peers.library_conv)([a[:1].float()], [b[:20].float()]),
         )
         assert (ours - plain).abs().max() < 0.2
         race(table, f"{kind} head, {probes} x {gallery}, {dtype}", lambda: frozen.score(*encodings), share, **others)
@@ -62,7 +60,7 @@ def test_many_pairs_through_the_papers_head(race, variants, dtype):
 
 @pytest.mark.parametrize("kind", ["paper", "light"])
 @pytest.mark.parametrize(
-    ("gallery", "dtype"), [*((100, dtype) for dtype in DTYPES), *(long(n, DTYPES[0]) for n in (1, 10, 1000))]
+    ("gallery", "dtype"), [*((100, dtype) for dtype in DTYPES), *(long(n, DTYPES[0]) for n in (1, 10, 400))]
 )
 def test_one_probe(race, variants, kind, gallery, dtype):
     race_scores(race, variants, "One probe, frozen", kind, 1, gallery, dtype)

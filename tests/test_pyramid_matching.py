@@ -102,14 +102,14 @@ def test_compiles_whole_and_once(kind, compiler):
     head = PyramidMatching(32, (64, 64), (1, 2), 64, backend="cpp", **HEADS[kind])
 
     def calls(a, b):
-        return head(a, a).sum() + head.all_pairs(a, b).square().sum() + head.pairs(a, b, [0, 1], [1, 1]).sum()
+        return head(a, a), head.all_pairs(a, b), head.pairs(a, b, [0, 1], [1, 1])
 
     torch.compiler.reset()
     compiled = torch.compile(calls, fullgraph=True, dynamic=True, backend=compiler)
     for probes, gallery in [(70, 4), (81, 7), (90, 3)] if kind == "paper" else [(3, 4), (4, 7), (6, 9)]:
         a, b = (torch.randn(n, 32, 10, 5, requires_grad=True) for n in (probes, gallery))
         with torch._dynamo.config.patch(error_on_recompile=True):
-            ours, eager = (with_grads(f(a, b), head, a, b) for f in (compiled, calls))
+            ours, eager = (with_grads(sum(x.square().sum() for x in f(a, b)), head, a, b) for f in (compiled, calls))
         assert all((x - y).norm() <= 1e-3 * y.norm() for x, y in zip(ours, eager))
 
 

@@ -66,8 +66,8 @@ def test_the_papers_stages_resume_as_an_unbroken_run(dataset, tmp_path, monkeypa
     stages = dict.fromkeys(entry["stage"] for entry in RunFolder(tmp_path / "whole").read_log())
     assert list(stages) == ["sc", "sc-hard", "ctm", "ctm-hard", "fusion"]
     for checkpoints in (18, 8):  # within sc-hard; then after the last stage before the fusion
-        stop_after(monkeypatch, checkpoints)
-        with pytest.raises(KeyboardInterrupt):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            stop_after(patch, checkpoints)
             train(dataset, tmp_path / "broken", resume=True, checkpoint_seconds=0, **settings)
     before_fusion = RunFolder(tmp_path / "broken").read_checkpoint("auto").model
     assert same_weights(train(dataset, tmp_path / "broken", resume=True, device="cpu"), whole)

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,9 +19,13 @@ SMALLEST_SHARED_MEMORY = 99 << 10  # of any card since Ampere
 
 
 def test_kernels_pass_their_tests_in_the_interpreter():
-    files = ["tests/test_pyramid_conv2d.py", "tests/test_fuse_pairs.py", "tests/test_pyramid_matching.py"]
-    result = python("-m", "pytest", "-q", "-x", "-k", "triton", *files, env=os.environ | {"TRITON_INTERPRET": "1"})
-    assert result.returncode == 0, result.stdout[-4000:]
+    def run(name):
+        environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+        return python("-m", "pytest", "-q", "-x", "-k", "triton", f"tests/test_{name}.py", env=environment)
+
+    with ThreadPoolExecutor() as pool:
+        for result in pool.map(run, ["pyramid_conv2d", "fuse_pairs", "pyramid_matching"]):
+            assert result.returncode == 0, result.stdout[-4000:]
 
 
 def launches(monkeypatch, dtype, images):

@@ -39,10 +39,11 @@ class BackendError(ValueError):
 
 
 def last_backends() -> dict[str, str]:
-    """The back end that each op ran on most recently."""
+    """The back end that each op was last given. Compiled code chooses when it is traced."""
     return dict(_last_used)
 
 
+@torch.compiler.assume_constant_result  # so that compiled code has no guard on the dictionary
 def record(op: str, backend: str) -> None:
     _last_used[op] = backend
 

@@ -35,7 +35,7 @@ def reference(
             for w, bias, rate in zip(weights, biases, rates)
         ]
     out = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-    return out.relu() if relu else out
+    return out.relu_() if relu else out
 
 
 def _convolution(
