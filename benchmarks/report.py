@@ -13,6 +13,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- written by benchmarks/report.py -->\n"
 PEERS = {
     "tuned": "Tuned PyTorch",
+    "bincount": "Eager `bincount`",
     "our_algorithm": "Our algorithm in PyTorch",
     "as_written": "As written",
     "reference": '`backend="reference"`',

@@ -20,6 +20,7 @@ def test_color_texture_maps(race, variants, count):
     else:
         forms = [*variants(peers.histograms_by_bincount), lambda x: reference(x, 3, dtype)]
         others = {
+            "bincount": lambda: peers.histograms_by_bincount(images),
             "scikit_image": lambda: peers.histograms_by_scikit_image(images[:4]),
             "share": {"scikit_image": min(4 / count, 1)},
         }

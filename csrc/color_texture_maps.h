@@ -107,9 +107,14 @@ inline void maps(Images images, Index radius, Address out, int output, int threa
     std::fill_n(counters, 8 * span, 0);
 
     for (Index cell_row = first; cell_row <= last; ++cell_row, std::swap(above, below)) {
+      // Counting hides the wait for the output's cache lines: a pixel's share of them is four values.
+      const Index size = output == FLOAT32 ? 4 : 2;
+      auto* ahead = reinterpret_cast<char*>(out) + (image * rows + std::max(cell_row - 1, first)) * columns * 64 * size;
       for (Index x = 0; x < width; x += LANES) {
         Words sums[8] = {};
         for (Index y = std::max<Index>(4 * cell_row - 2, 0); y < std::min(4 * cell_row + 2, height); ++y) {
+          for (Index byte = 0; byte < 4 * LANES * size; byte += 64) __builtin_prefetch(ahead + byte, 1);
+          ahead += 4 * LANES * size;
           const auto plane = [&](Index y, int which) { return widen(read<Bytes>(row(y) + which * pitch + x)); };
           const Ints neighbours[4] = {plane(y, 4), plane(y - radius, 3), plane(y, 5), plane(y + radius, 3)};
           count_pixels(plane(y, 0), plane(y, 1), plane(y, 2), plane(y, 3), neighbours, sums);

@@ -89,6 +89,7 @@ class Convolution:
         if direct and x_grad is not None:
             packed = kernels.pack_weights([self.weights[branch] for branch in direct], self.dtype, transposed=True)
             kernels.input_grad(grad, packed, direct, x_grad)
+            del packed
         if direct and w_grad is not None:
             kernels.weight_grad(grad, sources, direct, w_grad)
         for done, branch in enumerate(transformed, len(direct)):
@@ -102,6 +103,7 @@ class Convolution:
                 if x_grad is not None:
                     product = spectral.multiplied(kernels, part, weights, self.channels)
                     kernels.transform(form.input_grad, product, x_grad.flatten(1, 2)[tile], accumulate=done > 0)
+                    del product  # before the input's spectrum is made
                 if w_grad is not None:
                     x = self._input_spectrum(form, sources, tile)
                     kernels.add_weight_grad(form.weight_grad, part, x, w_grad[branch.channels])

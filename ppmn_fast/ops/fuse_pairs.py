@@ -15,6 +15,7 @@ from ppmn_fast.ops.fusion import Fusion
 from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve
 
 NAME = "fuse_pairs"
+FEWEST_FROZEN_PAIRS = 8  # that repay reading a ready spectrum, which is 11 times the weights
 LARGEST_POOL = 15  # a place in the window must fit a byte
 Chosen = tuple[Tensor, Tensor] | None  # int64 indices of probes and gallery, in range; None is all pairs
 
@@ -36,6 +37,10 @@ def _hidden(a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
 def _direct(a: Tensor, b: Tensor, chosen: Chosen, weight: Tensor, bias: Tensor, pool: int, backend: str) -> Tensor:
     """The definition. It is also the fastest form for a few pairs, with our convolution inside."""
     return max_pool(convolve([_hidden(a, b, chosen)], [weight], [bias], [1], backend=backend), pool).relu()
+
+
+def _count(a: Tensor, b: Tensor, chosen: Chosen) -> int:
+    return a.shape[0] * b.shape[0] if chosen is None else chosen[0].shape[0]
 
 
 def _indices(a: Tensor, b: Tensor, chosen: Chosen) -> tuple[Tensor, Tensor]:
@@ -123,8 +128,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     out, *saved, weight = ctx.saved_tensors
-    a_grad, b_grad, w_grad = _kernel_backward(grad, *saved, weight, ctx.pool, ctx.backend)
     bias_grad = torch.ops.aten.threshold_backward(grad, out, 0).sum((0, 1))
+    a_grad, b_grad, w_grad = _kernel_backward(grad, *saved, weight, ctx.pool, ctx.backend)
     return (
         a_grad,
         b_grad,
@@ -149,7 +154,7 @@ def _fewest_pairs(
     """From how many pairs up the fused kernels beat the direct form, for a weight of this shape."""
     outputs, channels, size, _ = shape
     if size == 1:
-        return 0
+        return 2
     kernels, branch = kernels_of(backend), Branch(1, size, 0, outputs)
     dtype = kernels.compute_dtype(dtype, outputs, channels)
     counts = (1, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
@@ -176,7 +181,7 @@ def fuse_pairs(
     dtype = common_dtype(a, [b, weight, bias])
     picked = choose(NAME, backend, a.device, dtype, _worthwhile(weight))
     record(NAME, picked)
-    count = a.shape[0] * b.shape[0] if chosen is None else chosen[0].shape[0]
+    count = _count(a, b, chosen)
     height, width, *shape = (operator.index(size) for size in (*a.shape[2:], *weight.shape))  # constants, if traced
     if picked == "reference" or count < _fewest_pairs(picked, tuple(shape), height, width, dtype, algorithm):
         return _direct(a, b, chosen, weight, bias, pool, picked if picked == "reference" else backend)
@@ -195,28 +200,28 @@ class FrozenFusion:
     ) -> None:
         self.pooling, self.dtype, self.bias = pooling, dtype, bias.detach().to(torch.float32, copy=True)
         self.backend = choose(NAME, backend, weight.device, dtype, _worthwhile(weight))
-        self.run: Fusion | FrozenPyramid
-        if self.backend == "reference" or total < _fewest_pairs(
+        inner = "reference" if self.backend == "reference" else backend
+        self.direct, self.fused = FrozenPyramid([weight], [bias], [1], False, dtype, inner), None
+        if self.backend != "reference" and total >= _fewest_pairs(
             self.backend, weight.shape, *pooling[:2], dtype, "auto"
         ):
-            inner = "reference" if self.backend == "reference" else backend
-            self.run = FrozenPyramid([weight], [bias], [1], False, dtype, inner)
-        else:
-            self.run = _fusion(weight.detach(), pooling, dtype, self.backend, total)
-            self.run.prepared  # noqa: B018  (now, while the weight still has the values of the snapshot)
+            self.fused = _fusion(weight.detach(), pooling, dtype, self.backend, total)
+            self.fused.prepared  # noqa: B018  (now, while the weight still has the values of the snapshot)
 
     def bytes_per_pair(self) -> int:
         """Memory that grows with the pairs of one call."""
-        if isinstance(self.run, Fusion):
-            return self.pooling.cells * self.run.outputs * self.dtype.itemsize
-        return 3 * self.pooling.height * self.pooling.width * max(self.run.weights[0].shape[:2]) * self.dtype.itemsize
+        if self.fused:
+            return self.pooling.cells * self.fused.outputs * self.dtype.itemsize
+        return (
+            3 * self.pooling.height * self.pooling.width * max(self.direct.weights[0].shape[:2]) * self.dtype.itemsize
+        )
 
     def __call__(self, a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
         record(NAME, self.backend)
-        if isinstance(self.run, FrozenPyramid):
-            return max_pool(self.run(_hidden(a, b, chosen)), self.pooling.size).relu()
-        pairs = _pairs(a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1), *_indices(a, b, chosen), self.run.dtype)
-        return self.pooling.as_maps(self.run.forward(pairs, self.bias, None).to(self.dtype))
+        if not self.fused or (self.fused.form and _count(a, b, chosen) < FEWEST_FROZEN_PAIRS):
+            return max_pool(self.direct(_hidden(a, b, chosen)), self.pooling.size).relu()
+        pairs = _pairs(a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1), *_indices(a, b, chosen), self.fused.dtype)
+        return self.pooling.as_maps(self.fused.forward(pairs, self.bias, None).to(self.dtype))
 
 
 def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
