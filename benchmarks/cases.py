@@ -1,6 +1,7 @@
 """Inputs for the benchmarks."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,6 +34,11 @@ def pictures(count):
 
 def model(**config):
     return PPMN(pretrained=False, **config).to(DEVICE, memory_format=torch.channels_last).eval()
+
+
+def peak_resident_bytes():
+    """Of this process. getrusage would start from its parent's peak."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def calls(functions, *arguments):

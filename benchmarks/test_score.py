@@ -67,9 +67,10 @@ def test_one_probe(race, variants, kind, gallery, dtype):
 
 
 FROM_PIXELS = """
-import resource, sys, time, torch
+import sys, time, torch
 from benchmarks.cases import DTYPE, GPU, model, pictures
-used = lambda: torch.cuda.max_memory_allocated() if GPU else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+from benchmarks.cases import peak_resident_bytes
+used = torch.cuda.max_memory_allocated if GPU else peak_resident_bytes
 net, images = model(streams=["ctm"], head=sys.argv[1]), pictures(int(sys.argv[2]))
 before, start = used(), time.perf_counter()
 with torch.autocast(images.device.type, DTYPE, DTYPE != torch.float32):

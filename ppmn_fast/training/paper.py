@@ -1,7 +1,7 @@
 """The paper's recipe: each stream alone, again on its hard negatives, then the fusion with both streams frozen."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ppmn_fast.data.dataset import Dataset
 from ppmn_fast.models.parts import Classifier
 from ppmn_fast.models.ppmn import PPMN
+from ppmn_fast.models.trunks import ColorTextureTrunk, SemanticTrunk
 from ppmn_fast.training.augmentation import shift
 from ppmn_fast.training.sampling import Sampler
 from ppmn_fast.training.settings import PaperSettings
@@ -24,6 +25,40 @@ PairDraw = Callable[[int, np.random.Generator], tuple[np.ndarray, np.ndarray]]
 
 def default_steps(streams: list[str]) -> int:
     return sum(STEPS[name] for name in streams) + STEPS["fusion"] * (len(streams) > 1)
+
+
+@torch.no_grad()
+def _shrink(layers: Iterable[nn.Module]) -> None:
+    """Scales fresh weights to the paper's spread. Its learning rates are unstable from He's larger one."""
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.weight.mul_((0.01 if isinstance(layer, nn.Conv2d) else 0.005) / layer.weight.std())
+
+
+def _start_classifier(classifier: Classifier) -> Classifier:
+    _shrink(classifier.modules())
+    classifier.out.bias.detach().copy_(torch.tensor([2.0, 1.0]).log())  # a third of the pairs are positive
+    return classifier
+
+
+def initialise(model: PPMN) -> None:
+    """Gives a fresh model the start that the recipe's rates go with."""
+    for stream in model.each_stream():
+        _shrink([*stream.matching.modules(), stream.fc6])
+        if isinstance(stream.trunk, ColorTextureTrunk):
+            # About the gain of the paper's trunk, whose histograms run to 255 where ours run to 1.
+            next(stream.trunk.parameters()).detach().mul_(4)
+    if len(model.streams) == 1:
+        _start_classifier(model.classifier)
+
+
+def _boosts(model: PPMN) -> dict[nn.Parameter, float]:
+    """How many times He's variance each of the backbone's convolutions has, if more.
+
+    Under batch norm, SGD moves a weight by the inverse of that, which is 1/100 for some of timm's.
+    """
+    weights = (w for s in model.each_stream() if isinstance(s.trunk, SemanticTrunk) for w in s.trunk.parameters())
+    return {w: max(w.detach().square().sum().item() / (2 * len(w)), 1.0) for w in weights if w.dim() == 4}
 
 
 class Objective(nn.Module):
@@ -40,6 +75,7 @@ class PaperRecipe:
         self.model, self.dataset, self.settings, self.dtype = model, dataset, settings, dtype
         self.sampler, self.extras = Sampler(dataset), nn.Module()
         self.alone = {name: self._alone(name) for name in model.streams}
+        self.extras.register_buffer("boosts", torch.tensor(list(_boosts(model).values())))
         for name in model.streams:
             # Enough anchors that the retraining seldom meets a pair twice, which is all of them in a full run.
             wanted = self._retraining_steps(name) * getattr(settings, f"{name}_pairs") // 8
@@ -52,7 +88,7 @@ class PaperRecipe:
         """SC-PPMN or CTM-PPMN: the model's own stream under a classifier that only training needs."""
         if len(self.model.streams) == 1:
             return self.model
-        classifier = Classifier(1, self.settings.dropout, self.model.each_stream()[0].fc6.backend)
+        classifier = _start_classifier(Classifier(1, self.settings.dropout, self.model.each_stream()[0].fc6.backend))
         self.extras.add_module(name, classifier.to(self.model.score_weights.device))
         alone = copy.copy(self.model)
         alone._modules = {"streams": nn.ModuleDict({name: self.model.streams[name]}), "classifier": classifier}
@@ -93,8 +129,17 @@ class PaperRecipe:
                 *map(torch.from_numpy, (offsets, same)),
             ]
 
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        optimizer = torch.optim.SGD(trained, rate, settings.momentum, weight_decay=settings.weight_decay, fused=True)
+        boosts = dict(zip(_boosts(self.model), self.extras.get_buffer("boosts").tolist()))  # as the run began
+        groups = [
+            {
+                "params": [weight],
+                "lr": rate * boosts.get(weight, 1),
+                "weight_decay": settings.weight_decay / boosts.get(weight, 1),
+            }
+            for weight in model.parameters()
+            if weight.requires_grad
+        ]
+        optimizer = torch.optim.SGD(groups, rate, settings.momentum, fused=True)
         descent = Descent(Objective(model), [optimizer], draw, lambda n: (1 - n / steps) ** settings.power, self.dtype)
         return Stage(name, steps, descent, [optimizer], model)
 

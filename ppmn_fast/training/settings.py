@@ -70,7 +70,7 @@ class PaperSettings(Settings):
     ctm_pairs: int = setting(800, "in a CTM step", low=3)
     fusion_pairs: int = setting(150, "in a fusion step", low=3)
     sc_rate: float = setting(0.01, "SC's base learning rate")
-    ctm_rate: float = setting(0.1, "CTM's base learning rate")
+    ctm_rate: float = setting(0.04, "CTM's base learning rate")
     fusion_rate: float = setting(1e-4, "the fusion's base learning rate")
     momentum: float = setting(0.9, "of SGD", high=1)
     weight_decay: float = setting(2e-4, "of every weight")

@@ -46,6 +46,8 @@ def initial_model(settings: Settings, dataset: Dataset, backend: str) -> PPMN:
     defaults = MODELS[settings.recipe]
     if settings.init is None:
         model = PPMN(**defaults | asked, pretrained=settings.backbone_weights or True, backend=backend)
+        if settings.recipe == "paper":
+            paper.initialise(model)
     else:
         parent = load(settings.init)
         refuse_seen(parent.seen, dataset)
