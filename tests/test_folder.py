@@ -5,6 +5,7 @@ import pytest
 
 from ppmn_fast import open_dataset
 from ppmn_fast.data.synthetic import write_people
+from ppmn_fast.data.table import read_table
 
 
 @pytest.fixture
@@ -66,6 +67,16 @@ def test_a_spreadsheets_table_gives_the_clean_ones_result(folder, change, encodi
 def test_an_ambiguous_table_names_the_cause(folder, old, new, message):
     with pytest.raises(ValueError, match=message):
         opened(folder, table(folder).replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("name", "person", "encoding"),
+    [("\u00e9.jpg", "josé", "cp1252"), ("e\u0301.jpg", "josé", "utf-8"), ("\u00e9.jpg", "王小明", "utf-8")],
+)
+def test_names_past_ascii(tmp_path, name, person, encoding):
+    (picture := tmp_path / "\u00e9.jpg").touch()
+    (tmp_path / "list.csv").write_text(f"path,person\n{name},{person}\n", encoding)
+    assert read_table(tmp_path / "list.csv") == [(picture, person, "")]
 
 
 def test_problems_are_reported_and_their_pictures_left_out(folder):

@@ -4,8 +4,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ppmn_fast.kernels.geometry import Pooling
 from ppmn_fast.ops import spectral
-from ppmn_fast.ops.fuse_pairs import _kernel, fuse_pairs
+from ppmn_fast.ops.fuse_pairs import FrozenFusion, _kernel, fuse_pairs
 from tests.checks import assert_as_accurate, plain_pool, value_and_grads
 
 # probes, gallery, (channels, height, width), outputs, kernel size, pool
@@ -90,3 +91,18 @@ def test_registration(size):
     )
     arguments = a, b, torch.tensor([0, 1, 1]), torch.tensor([2, 0, 1]), weight, bias, 3, True, "cpp"
     assert set(torch.library.opcheck(_kernel, arguments).values()) == {"SUCCESS"}
+
+
+def test_a_frozen_fusion_is_right_for_few_pairs_and_for_many(cpu_kernel):
+    a, b, weight, bias = (
+        torch.randn(4, 256, 10, 5),
+        torch.randn(3, 256, 10, 5),
+        torch.randn(256, 256, 3, 3) / 48,
+        torch.randn(256),
+    )
+    expected = fuse_pairs(a, b, None, weight, bias, 3, backend="reference")
+    frozen = FrozenFusion(weight, bias, Pooling.of(10, 5, 3), torch.float32, "cpp", 10**6)
+    weight.zero_()
+    assert frozen.fused
+    torch.testing.assert_close(frozen(a, b, None), expected, rtol=0, atol=2e-5)
+    torch.testing.assert_close(frozen(a[:1], b, None), expected[:3], rtol=0, atol=2e-5)

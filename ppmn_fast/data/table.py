@@ -10,6 +10,7 @@ import charset_normalizer
 
 MOST_BYTES = 256 << 20
 SEPARATORS = ",;\t|"
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # among more, a short UTF-8 file can pass for Shift JIS
 COLUMNS = ("path", "person", "camera")
 
 
@@ -28,7 +29,7 @@ def read_table(path: Path) -> list[Entry]:
     """Rows of path, person and optionally camera. Paths count from the table's folder."""
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is past the limit of {MOST_BYTES >> 20} MB for a table")
-    text = str(charset_normalizer.from_path(path).best() or "")
+    text = str(charset_normalizer.from_path(path, threshold=1, cp_isolation=ENCODINGS).best() or "")
     for separator in SEPARATORS:
         rows = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
         try:
@@ -58,7 +59,12 @@ def _entries(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -
                 raise ValueError(
                     f"{path}, line {line}: the {name} is empty or spans lines; correct the row or remove it"
                 )
-        picture = path.parent / cells["path"].replace("\\", "/")
+        typed = cells["path"].replace("\\", "/")
+        # macOS and other systems spell an accent in different ways.
+        spellings = [
+            path.parent / name for name in (typed, *(unicodedata.normalize(form, typed) for form in ("NFC", "NFD")))
+        ]
+        picture = next(filter(Path.is_file, spellings), spellings[0])
         if not picture.is_file():
             raise ValueError(f"{path}, line {line}: there is no file {picture}; paths count from the table's folder")
         entries.append(Entry(picture, label(cells["person"]), label(cells.get("camera", ""))))
