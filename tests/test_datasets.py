@@ -47,9 +47,10 @@ COUNTS = {
 
 
 def write(folder, name):
+    rng = np.random.default_rng(0)
     for path in (folder / file for file in FILES[name]):
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (4, 8)).save(path)
+        Image.fromarray(rng.integers(256, size=(8, 4, 3), dtype=np.uint8)).save(path)
         (path.parent / f"._{path.name}").touch()
         (path.parent / "Thumbs.db").touch()
     return folder / FILES[name][0].split("/")[0]
@@ -69,6 +70,15 @@ def test_protocol(tmp_path, name):
     assert parts(open_dataset(name, tmp_path)) == parts(dataset) != parts(open_dataset(name, download, 1))
     if name not in ("ilids", "market1501"):
         assert (set(dataset.cameras[dataset.test.probes]), set(dataset.cameras[dataset.test.gallery])) == ({0}, {1})
+
+
+def test_a_test_person_under_a_second_number_is_not_trained_on(tmp_path):
+    campus = write(tmp_path, "cuhk01-100") / "campus"
+    train, validation, test = parts(open_dataset("cuhk01-100", tmp_path))
+    for double in (train[0], validation[0]):
+        (campus / f"{double}001.png").write_bytes((campus / f"{test[0]}002.png").read_bytes())
+    after = parts(open_dataset("cuhk01-100", tmp_path))
+    assert ({*after[0], *after[1]}, after[2]) == ({*train[1:], *validation[1:]}, test)
 
 
 @pytest.mark.parametrize("name", ["cuhk03-labeled", "cuhk03-detected"])
@@ -105,12 +115,12 @@ def test_a_wrong_folder_gets_the_layout_and_the_source(tmp_path, name):
 
 def test_decodes_once_and_notices_a_change(tmp_path, monkeypatch):
     download = write(tmp_path, "viper")
-    open_dataset("viper", download)
+    first = np.array(open_dataset("viper", download).images)
     with monkeypatch.context() as patch:
         patch.delattr(cache, "decode_each")
-        assert not open_dataset("viper", download).images.any()
+        assert np.array_equal(open_dataset("viper", download).images, first)
     Image.new("RGB", (4, 8), "white").save(download / "cam_a/000_45.bmp")
-    assert open_dataset("viper", download).images[0].all()
+    assert open_dataset("viper", download).images[0].min() == 255
     (download / "cam_a/000_45.bmp").write_bytes(b"BM")
     with pytest.raises(ValueError, match=r"000_45\.bmp"):
         open_dataset("viper", download)

@@ -33,6 +33,10 @@ def _divide(
     trial: Callable[[Listing, list[str]], Trial] = _across,
     held: int = 0,
 ) -> Division:
+    # CUHK01 files some people under two numbers, which shows as one picture in both.
+    fingerprints = listing.pictures.fingerprints
+    tested = set(listing.people[np.isin(fingerprints, fingerprints[rows_of(listing.people, test)])])
+    training = [name for name in training if name not in tested]
     held = held or validation_share(len(training))
     if len(training) < held + 2 or len(test) < 2:
         raise ValueError(
