@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ppmn_fast.models.ppmn import PPMN
 
 PARTS = ("both", "matcher", "embedding")
-ENCODING_BYTES = 192 << 20  # of gallery maps held at once; probes get half of it
+ENCODING_BYTES = 128 << 20  # of gallery maps held at once; probes get half of it
 TILE_BYTES = 96 << 20  # of pooled pair maps
 MANY = 1 << 30
 Layer = Callable[[Tensor], Tensor]
@@ -211,6 +211,7 @@ class FrozenPPMN:
                 b = self._encoded(gallery[columns], for_gallery)
                 for rows in spans(len(probes), most_probes):
                     self._score_block(self._encoded(probes[rows], for_probes), b, by, out.numel(), out[rows, columns])
+                del b  # before the next block is encoded
         return out
 
     def _score_block(self, a: Encoding, b: Encoding, by: str, total: int, out: Tensor) -> None:

@@ -10,7 +10,7 @@ from ppmn_fast.kernels import spectrum
 from ppmn_fast.kernels.geometry import Branch, branches_of
 from ppmn_fast.ops import spectral
 
-KEPT_SPECTRUM_BYTES = 64 << 20  # a larger one is cheaper to make again than to hold
+KEPT_SPECTRUM_BYTES = 56 << 20  # a larger one is cheaper to make again than to hold
 
 
 class Convolution:
