@@ -36,9 +36,9 @@ def model(**config):
     return PPMN(pretrained=False, **config).to(DEVICE, memory_format=torch.channels_last).eval()
 
 
-def peak_resident_bytes():
-    """Of this process. getrusage would start from its parent's peak."""
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+def peak_resident_bytes(status=None):
+    """From a process's /proc status, or this one's. getrusage would start from its parent's peak."""
+    return 1024 * int((status or Path("/proc/self/status").read_text()).split("VmHWM:")[1].split()[0])
 
 
 def calls(functions, *arguments):

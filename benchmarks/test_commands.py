@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.cases import DTYPE, FAST_MODEL, long, model, pictures
+from benchmarks.cases import DTYPE, FAST_MODEL, long, model, peak_resident_bytes, pictures
 from benchmarks.conftest import DEVICE
 from ppmn_fast import Index, update_index
 from ppmn_fast.data.synthetic import draw_person
@@ -66,7 +66,7 @@ def test_search(note, tmp_path, count):
         timeit.default_timer(),
         subprocess.check_output([sys.executable, "-c", script, "search", store.path, probe], text=True),
     )
-    peak = int(printed.split("VmHWM:")[1].split()[0]) >> 10
+    peak = peak_resident_bytes(printed) >> 20
     note(
         f"`ppmn search` on that index of {count:,}, start-up included",
         f"{timeit.default_timer() - start:.1f} s, {peak:,} MB at the peak",

@@ -54,14 +54,14 @@ class Objective(nn.Module):
     def __init__(self, model: PPMN, identities: nn.Linear, settings: FastSettings) -> None:
         super().__init__()
         self.model, self.identities, self.settings = model, identities, settings
+        idle = [] if settings.matcher_weight else [*model.classifier.parameters()]
         for stream in model.each_stream():
-            idle: list[nn.Parameter] = []
             if isinstance(stream.trunk, SemanticTrunk):
                 idle += stream.trunk.early_weights(settings.frozen_stride)
             if not settings.matcher_weight:
-                idle += [*stream.matching.parameters(), *stream.fc6.parameters(), *model.classifier.parameters()]
-            for weight in idle:
-                weight.requires_grad_(False)
+                idle += [*stream.matching.parameters(), *stream.fc6.parameters()]
+        for weight in idle:
+            weight.requires_grad_(False)
 
     def forward(self, images: Tensor, noise: Tensor, people: Tensor) -> Tensor:
         """`images` is a picture of each of `people`, then another of each."""

@@ -52,13 +52,17 @@ def initialise(model: PPMN) -> None:
         _start_classifier(model.classifier)
 
 
-def _boosts(model: PPMN) -> dict[nn.Parameter, float]:
-    """How many times He's variance each of the backbone's convolutions has, if more.
+def _backbone_convs(model: PPMN) -> list[nn.Parameter]:
+    trunks = (stream.trunk for stream in model.each_stream() if isinstance(stream.trunk, SemanticTrunk))
+    return [weight for trunk in trunks for weight in trunk.parameters() if weight.dim() == 4]
+
+
+def _boost(weight: Tensor) -> float:
+    """How many times He's variance a convolution has, if more.
 
     Under batch norm, SGD moves a weight by the inverse of that, which is 1/100 for some of timm's.
     """
-    weights = (w for s in model.each_stream() if isinstance(s.trunk, SemanticTrunk) for w in s.trunk.parameters())
-    return {w: max(w.detach().square().sum().item() / (2 * len(w)), 1.0) for w in weights if w.dim() == 4}
+    return max(weight.detach().square().sum().item() / (2 * len(weight)), 1.0)
 
 
 class Objective(nn.Module):
@@ -75,7 +79,7 @@ class PaperRecipe:
         self.model, self.dataset, self.settings, self.dtype = model, dataset, settings, dtype
         self.sampler, self.extras = Sampler(dataset), nn.Module()
         self.alone = {name: self._alone(name) for name in model.streams}
-        self.extras.register_buffer("boosts", torch.tensor(list(_boosts(model).values())))
+        self.extras.register_buffer("boosts", torch.tensor([_boost(weight) for weight in _backbone_convs(model)]))
         for name in model.streams:
             # Enough anchors that the retraining seldom meets a pair twice, which is all of them in a full run.
             wanted = self._retraining_steps(name) * getattr(settings, f"{name}_pairs") // 8
@@ -129,7 +133,7 @@ class PaperRecipe:
                 *map(torch.from_numpy, (offsets, same)),
             ]
 
-        boosts = dict(zip(_boosts(self.model), self.extras.get_buffer("boosts").tolist()))  # as the run began
+        boosts = dict(zip(_backbone_convs(self.model), self.extras.get_buffer("boosts").tolist()))  # as the run began
         groups = [
             {
                 "params": [weight],
