@@ -1,5 +1,5 @@
 // The Python face of the kernels. Tensors arrive as addresses and sizes, so nothing here links to libtorch;
-// the launchers in ppmn_fast/_C own every check. A kernel's last two arguments are `bfloat16` and `threads`.
+// the launchers in ppmn_fast/_C own every check. A kernel's last arguments are `bfloat16`, if it can, and `threads`.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -13,6 +13,7 @@
 #include "pointwise.h"
 #include "spectral.h"
 #include "sum_products.h"
+#include "winograd.h"
 
 // Reads a tuple of integers as the fields of a struct, in order; nested structs are flattened.
 #define FROM_TUPLE(Struct)                                                                  \
@@ -92,6 +93,14 @@ inline void bind(pybind11::module_& module) {
         TYPED(mixed::correlate<T>(as<Word>(grad), as<Word>(x), products, depth, as<mixed::Mixture>(mixtures), out,
                                   threads));
       });
+
+  def("winograd_convolve",
+      [](Maps x, Index width, Address weights, Address bias, bool relu, bool accumulate, Maps out, int threads) {
+        winograd::convolve(x, width, as<Word>(weights), as<float>(bias), relu, accumulate, out, threads);
+      });
+  def("winograd_correlate", [](Maps grad, Maps x, Index width, Index shares, Address out, int threads) {
+    winograd::correlate(grad, x, width, shares, as<float>(out), threads);
+  });
 
   def("transform", [](Chain chain, Maps x, Maps out, Address bias, bool relu, bool accumulate, bool to_float,
                       bool bfloat16, int threads) {

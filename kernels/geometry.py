@@ -7,6 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 
+def spans(length: int, most: int) -> list[slice]:
+    """Nearly equal parts of at most `most`."""
+    size = -(-length // max(-(-length // max(most, 1)), 1))
+    return [slice(start, min(start + size, length)) for start in range(0, length, max(size, 1))]
+
+
 class Region(NamedTuple):
     """A rectangle of map positions."""
 
@@ -63,10 +69,10 @@ def regions(branches: Sequence[Branch], height: int, width: int) -> Iterator[Reg
     """Cuts the map so that each tap is real for a whole region or for none of it."""
     shifts = {abs(tap.dx) for branch in branches for tap in branch.taps()}
 
-    def spans(length: int) -> list[tuple[int, int]]:
+    def runs(length: int) -> list[tuple[int, int]]:
         return list(pairwise(sorted({cut for shift in shifts if shift < length for cut in (shift, length - shift)})))
 
-    for (top, bottom), (left, right) in product(spans(height), spans(width)):
+    for (top, bottom), (left, right) in product(runs(height), runs(width)):
         yield Region(top, left, bottom - top, right - left)
 
 

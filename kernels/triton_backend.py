@@ -15,3 +15,5 @@ from ppmn_fast.kernels.spectral import (
     transform_unpool,
     weight_spectrum,
 )
+
+winograd = None  # large maps go to cuDNN

@@ -58,6 +58,31 @@ def test_any_shape(kernel, shape, branches, algorithm, half):
     assert_as_accurate(*problem(shape, *zip(*branches), 3, 1, kernel, dtype, algorithm), 4)
 
 
+@given(
+    shape=st.tuples(st.integers(1, 9), st.integers(32, 140), st.integers(7, 22), st.integers(7, 13)),
+    branches=st.lists(st.tuples(st.integers(32, 70), st.integers(1, 2)), min_size=1, max_size=3),
+)
+def test_tiles_on_any_shape(cpu_kernel, shape, branches, monkeypatch):
+    monkeypatch.setattr("ppmn_fast._C.winograd.pays", lambda branch, *_: branch.rate == 1)
+    assert_as_accurate(*problem(shape, *zip(*branches), 3, 1, cpu_kernel), 4)
+
+
+def test_a_large_map_takes_tiles_with_the_same_bits_at_any_thread_count(cpu_kernel, monkeypatch):
+    monkeypatch.setattr("ppmn_fast._C.products.Plan.run", None)
+    ours, plain, inputs, grad = problem((9, 64, 40, 20), (80,), (1,), 3, 1, cpu_kernel)
+    assert_as_accurate(ours, plain, inputs, grad, 4)
+    first = value_and_grads(ours, inputs, grad)
+    monkeypatch.setattr("ppmn_fast._C.winograd.threads", lambda: 5)
+    assert all(map(torch.equal, first, value_and_grads(ours, inputs, grad)))
+
+
+@pytest.mark.parametrize(("rates", "backend"), [((1,), "cpp"), ((1, 2), "reference")])
+def test_auto_takes_a_large_map_only_if_every_branch_tiles(rates, backend, monkeypatch):
+    monkeypatch.setattr("ppmn_fast.ops.backends._usable_by_auto", lambda *_: True)
+    PyramidConv2d(64, [64] * len(rates), rates)(torch.randn(2, 64, 64, 64))
+    assert last_backends()["pyramid_conv2d"] == backend
+
+
 def test_weights_transformed_ahead_as_for_a_large_batch(cpu_kernel, dtype, monkeypatch):
     monkeypatch.setattr("ppmn_fast._C.spectral.FEW_IMAGES", 0)
     assert_as_accurate(*problem(*SAMPLES["paper"], cpu_kernel, dtype, "spectral"), 4)

@@ -1,6 +1,7 @@
 """The `cpp` back end. kernels/triton_backend.py offers the same names for the ops that it has."""
 
 # ruff: noqa: F401
+from ppmn_fast._C import winograd
 from ppmn_fast._C.color_texture_maps import color_texture_maps
 from ppmn_fast._C.library import compute_dtype, empty
 from ppmn_fast._C.norm_pool import norm_pool_backward, norm_pool_forward

@@ -27,6 +27,7 @@ class Op(NamedTuple):
 
     backends: tuple[str, ...]
     trial: Callable[[str, torch.device, torch.dtype], list[Tensor]]
+    multiplies: bool = False  # and so competes with oneDNN's products on a CPU
 
 
 OPS: dict[str, Op] = {}
@@ -123,7 +124,7 @@ def _usable_by_auto(op: str, backend: str, device: torch.device, dtype: torch.dt
         outclassed = library.instruction_set() == "portable" or (
             dtype == torch.bfloat16 and "amx" in library.cpu_features()
         )
-        return op == "color_texture_maps" or not outclassed
+        return not (OPS[op].multiplies and outclassed)
     untried = (op, backend, device, dtype) not in _trial_failures
     if untried and torch.cuda.is_current_stream_capturing():
         return False

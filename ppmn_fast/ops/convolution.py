@@ -1,4 +1,4 @@
-"""Runs a pyramid on a back end's kernels, each branch in its cheaper form. Maps are contiguous [N, H, W, C]."""
+"""Runs a pyramid on a back end's kernels, each branch in its cheapest form. Maps are contiguous [N, H, W, C]."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -29,22 +29,29 @@ class Convolution:
         self.weights = dict(zip(branches_of(weights, rates), weights))
         self.channels, self.outputs = weights[0].shape[1], sum(len(weight) for weight in weights)
         self._packed: dict[tuple[Branch, ...], Tensor] = {}
+        self._for_tiles: dict[Branch, Tensor] = {}
         self._spectra: dict[tuple[Branch, spectrum.Transform], object] = {}
 
     def _keeps(self, branch: Branch, products: int) -> bool:
         return self.frozen and products * self.channels * branch.width * self.dtype.itemsize <= KEPT_SPECTRUM_BYTES
 
-    def _split(self, x: Tensor) -> tuple[tuple[Branch, ...], list[Branch]]:
-        """The direct branches and the spectral ones."""
-        images, height, width, _ = x.shape
-        shape = images, height, width, self.channels
+    def _split(self, sources: Sequence[Tensor]) -> tuple[tuple[Branch, ...], list[Branch], list[Branch]]:
+        """The direct branches, the spectral ones and the tiled ones."""
+        images, height, width, _ = sources[0].shape
+        shape, winograd = (images, height, width, self.channels), self.kernels.winograd
 
-        def pays(branch: Branch) -> bool:
+        def form(branch: Branch) -> str:
+            may_tile = winograd and len(sources) == 1 and self.algorithm == "auto"
+            if may_tile and winograd.pays(branch, shape, self.dtype, self.frozen):
+                return "tiled"
             reused = self._keeps(branch, spectrum.cost(height, width, branch.rate)[0])
-            return spectral.pays(self.kernels, branch, shape, self.dtype, self.algorithm, reused)
+            pays = spectral.pays(self.kernels, branch, shape, self.dtype, self.algorithm, reused)
+            return "spectral" if pays else "direct"
 
-        transformed = [branch for branch in self.weights if pays(branch)]
-        return tuple(branch for branch in self.weights if branch not in transformed), transformed
+        forms: dict[str, list[Branch]] = {"direct": [], "spectral": [], "tiled": []}
+        for branch in self.weights:
+            forms[form(branch)].append(branch)
+        return tuple(forms["direct"]), forms["spectral"], forms["tiled"]
 
     def _spectrum(self, branch: Branch, matrix: spectrum.Transform, images: int) -> object:
         if not self._keeps(branch, matrix.rows):
@@ -59,11 +66,16 @@ class Convolution:
         out = kernels.empty(sources[0], images, height, width, self.outputs)
         if not images:
             return out
-        direct, transformed = self._split(sources[0])
+        direct, transformed, tiled = self._split(sources)
         if direct:
             if direct not in self._packed:
                 self._packed[direct] = kernels.pack_weights([self.weights[branch] for branch in direct], self.dtype)
             kernels.convolve(sources, self._packed[direct], direct, bias, relu, out)
+        for branch in tiled:
+            if branch not in self._for_tiles:
+                self._for_tiles[branch] = kernels.winograd.weights(self.weights[branch])
+            shift = None if bias is None else bias[branch.channels]
+            kernels.winograd.convolve(sources[0], self._for_tiles[branch], out[..., branch.channels], shift, relu)
         for branch in transformed:
             form = spectrum.form(height, width, branch.rate)
             weights, shift = (
@@ -85,14 +97,20 @@ class Convolution:
     def backward(self, grad: Tensor, sources: Sequence[Tensor], x_grad: Tensor | None, w_grad: Tensor | None) -> None:
         """Fills the gradients that are given: [N, H, W, channels] and [outputs, taps, channels]."""
         kernels, (images, height, width, _) = self.kernels, grad.shape
-        direct, transformed = self._split(grad)
+        direct, transformed, tiled = self._split(sources)
         if direct and x_grad is not None:
             packed = kernels.pack_weights([self.weights[branch] for branch in direct], self.dtype, transposed=True)
             kernels.input_grad(grad, packed, direct, x_grad)
             del packed
         if direct and w_grad is not None:
             kernels.weight_grad(grad, sources, direct, w_grad)
-        for done, branch in enumerate(transformed, len(direct)):
+        for done, branch in enumerate(tiled, len(direct)):
+            winograd, own = kernels.winograd, grad[..., branch.channels]
+            if x_grad is not None:
+                winograd.convolve(own, winograd.weights(self.weights[branch], True), x_grad, accumulate=done > 0)
+            if w_grad is not None:
+                winograd.weight_grad(own, sources[0], w_grad[branch.channels])
+        for done, branch in enumerate(transformed, len(direct) + len(tiled)):
             form = spectrum.form(height, width, branch.rate)
             if x_grad is not None:
                 weights = kernels.weight_spectrum(form.weight, self.weights[branch], self.dtype, True, images)

@@ -12,7 +12,7 @@ from ppmn_fast.ops import spectral
 from ppmn_fast.ops.backends import OPS, Op, choose, kernels_of, record
 from ppmn_fast.ops.conventions import common_dtype, refuse_second_derivative, to_nhwc, trial_results
 from ppmn_fast.ops.fusion import Fusion
-from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve
+from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve, wide_enough
 
 NAME = "fuse_pairs"
 FEWEST_FROZEN_PAIRS = 8  # that repay reading a ready spectrum, which is 11 times the weights
@@ -162,10 +162,6 @@ def _fewest_pairs(
     return next(paying, float("inf"))
 
 
-def _worthwhile(weight: Tensor) -> bool:
-    return bool(weight.shape[0] >= 48 and weight.shape[1] >= 32)
-
-
 def fuse_pairs(
     a: Tensor,
     b: Tensor,
@@ -179,7 +175,7 @@ def fuse_pairs(
 ) -> Tensor:
     """[pairs, outputs, rows, columns] from a, [Q, C, H, W], and b, [G, C, H, W]. All pairs come probe by probe."""
     dtype = common_dtype(a, [b, weight, bias])
-    picked = choose(NAME, backend, a.device, dtype, _worthwhile(weight))
+    picked = choose(NAME, backend, a.device, dtype, wide_enough(weight))
     record(NAME, picked)
     count = _count(a, b, chosen)
     height, width, *shape = (operator.index(size) for size in (*a.shape[2:], *weight.shape))  # constants, if traced
@@ -199,7 +195,7 @@ class FrozenFusion:
         self, weight: Tensor, bias: Tensor, pooling: Pooling, dtype: torch.dtype, backend: str, total: int
     ) -> None:
         self.pooling, self.dtype, self.bias = pooling, dtype, bias.detach().to(torch.float32, copy=True)
-        self.backend = choose(NAME, backend, weight.device, dtype, _worthwhile(weight))
+        self.backend = choose(NAME, backend, weight.device, dtype, wide_enough(weight))
         inner = "reference" if self.backend == "reference" else backend
         self.direct, self.fused = FrozenPyramid([weight], [bias], [1], False, dtype, inner), None
         if self.backend != "reference" and total >= _fewest_pairs(
@@ -241,4 +237,4 @@ def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tenso
     )
 
 
-OPS[NAME] = Op(("cpp", "triton"), _trial)
+OPS[NAME] = Op(("cpp", "triton"), _trial, multiplies=True)

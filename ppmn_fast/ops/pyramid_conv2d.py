@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ppmn_fast._C import winograd
+from ppmn_fast.kernels.geometry import branches_of
 from ppmn_fast.ops.backends import OPS, Op, choose, kernels_of, record
 from ppmn_fast.ops.conventions import (
     check_maps,
@@ -160,16 +162,25 @@ def _check(sources: Sequence[Tensor], weights: Sequence[Tensor], biases: Biases,
             )
 
 
-def _worthwhile(x: Tensor, weights: Sequence[Tensor], rates: Sequence[int], frozen: bool = False) -> bool:
-    images, _, height, width = x.shape
-    if weights[0].shape[1] < 32 or min(weight.shape[0] for weight in weights) < 48:
+def wide_enough(weight: Tensor) -> bool:
+    """Whether a layer fills the kernels' tiles."""
+    return bool(weight.shape[0] >= 48 and weight.shape[1] >= 32)
+
+
+def _worthwhile(
+    x: Tensor, weights: Sequence[Tensor], rates: Sequence[int], dtype: torch.dtype, frozen: bool = False
+) -> bool:
+    images, channels, height, width = x.shape
+    if not all(wide_enough(weight) for weight in weights):
         return False
     # On a GPU, skipped padding is all that the direct form has over cuDNN, and tiles need rows to fill them.
     if x.is_cuda and (weights[0].shape[2] == 1 or min(height, width) > 2 * max(rates)):
         return False
-    # oneDNN is as fast for each tap, and on a large map there is little padding to skip and the transforms are slow.
+    # oneDNN is as fast for each tap, and on a large map there is little padding to skip, so only tiles save work.
     if not x.is_cuda and height * width > LARGEST_MAP and min(height, width) > 5 * max(rates):
-        return False
+        tiled = (winograd.suits(branch, height, width, channels, dtype) for branch in branches_of(weights, rates))
+        if channels != weights[0].shape[1] or not all(tiled):
+            return False
     if torch.compiler.is_compiling():  # a rule that read the batch size would recompile when it changes
         return True
     if x.is_cuda:
@@ -199,7 +210,7 @@ def convolve(
     biases = [None] * len(weights) if biases is None else biases
     _check(sources, weights, biases, rates)
     dtype = common_dtype(sources[0], [*sources[1:], *weights, *(bias for bias in biases if bias is not None)])
-    backend = choose(NAME, backend, sources[0].device, dtype, bool(_worthwhile(sources[0], weights, rates)))
+    backend = choose(NAME, backend, sources[0].device, dtype, bool(_worthwhile(sources[0], weights, rates, dtype)))
     record(NAME, backend)
     if backend == "reference":
         return reference(sources, weights, biases, rates, relu)
@@ -235,7 +246,7 @@ class FrozenPyramid:
 
     def __call__(self, x: Tensor) -> Tensor:
         backend = choose(
-            NAME, self.backend, x.device, self.dtype, _worthwhile(x, self.weights, self.rates, frozen=True)
+            NAME, self.backend, x.device, self.dtype, _worthwhile(x, self.weights, self.rates, self.dtype, frozen=True)
         )
         record(NAME, backend)
         if backend == "reference":
@@ -256,4 +267,4 @@ def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tenso
     return trial_results(both_forms, [(3, 32, 10, 5)] * 2 + [(32, 64, 3, 3)] * 2 + [(32,)], device, dtype)
 
 
-OPS[NAME] = Op(("cpp", "triton"), _trial)
+OPS[NAME] = Op(("cpp", "triton"), _trial, multiplies=True)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ppmn_fast.kernels import spectrum
-from ppmn_fast.kernels.geometry import Branch
+from ppmn_fast.kernels.geometry import Branch, spans
 from ppmn_fast.kernels.spectrum import Transform
 
-ALGORITHMS = ("auto", "direct", "spectral")
 TILE_BYTES = 256 << 20  # for a tile's input and output spectra together
 
 
@@ -33,9 +32,7 @@ def pays(
 
 def tiles(images: int, form: spectrum.Form, channels: int, dtype: torch.dtype) -> list[slice]:
     """Equal parts of a batch whose spectra, of `channels` in all, fit the budget."""
-    parts = -(-images * form.input.rows * channels * dtype.itemsize // TILE_BYTES)
-    size = -(-images // parts)
-    return [slice(start, start + size) for start in range(0, images, size)]
+    return spans(images, TILE_BYTES // (form.input.rows * channels * dtype.itemsize))
 
 
 def transformed(kernels: ModuleType, matrix: Transform, x: Tensor) -> Tensor:
