@@ -41,8 +41,8 @@ def write_json(path: PathLike, value: Any) -> None:
 
 
 def check_version(path: PathLike, kind: str, found: Any, version: int) -> None:
-    if found != version:
-        raise ValueError(f"{path} has {kind} format {found}, and this release reads {version}; upgrade ppmn-fast")
+    if found not in range(1, version + 1):
+        raise ValueError(f"{path} has {kind} format {found}, and this release reads up to {version}; upgrade ppmn-fast")
 
 
 def save_tensors(

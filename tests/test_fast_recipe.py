@@ -62,5 +62,18 @@ def test_a_step_goes_downhill_by_its_share_and_keeps_the_norm(shape):
 @pytest.mark.parametrize(("stride", "layers"), [(0, set()), (4, {"conv1", "bn1", "layer1"})])
 def test_the_early_layers_of_a_backbone(stride, layers):
     trunk = PPMN("sc", "resnet18", "light", pretrained=False).streams["sc"].trunk
-    early = set(trunk.early_weights(stride))
+    early = set(trunk.idle_weights(stride))
     assert early == {weight for name, weight in trunk.net.named_parameters() if name.split(".")[0] in layers}
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "googlenet", "mobilenetv3_small_050", "convnext_atto"])
+def test_a_frozen_front_gives_the_same_maps_and_the_rest_learns(backbone):
+    trunk, images = (
+        PPMN("sc", backbone, "light", pretrained=False, shallow=True).streams["sc"].trunk.eval(),
+        pictures(10),
+    )
+    keys, maps = list(trunk.state_dict()), trunk.with_frozen_front(4, torch.float32)(images)
+    assert (maps - trunk(images)).norm() < 1e-4 * maps.norm()
+    maps.sum().backward()
+    assert {weight for weight in trunk.parameters() if weight.grad is None} == set(trunk.idle_weights(4))
+    assert list(trunk.state_dict()) == keys

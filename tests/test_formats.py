@@ -1,4 +1,4 @@
-"""Files of format version 1, built without the library's writers from a record of what they hold."""
+"""Files of each format version, built without the library's writers from a record of what they hold."""
 
 import json
 import sqlite3
@@ -18,7 +18,10 @@ from ppmn_fast.training.folder import RunFolder
 from ppmn_fast.training.run import _facts
 from ppmn_fast.training.settings import settings_from
 
-RECORD = json.loads(Path(__file__).with_name("format_version_1.json").read_text())
+
+@pytest.fixture(params=[1, 2])
+def recorded(request):
+    return json.loads(Path(__file__).with_name(f"format_version_{request.param}.json").read_text())
 
 
 def made_up(key, shape):
@@ -49,8 +52,8 @@ def scores_of(model):
     return model.score(images[:1], images)[0].tolist()
 
 
-def index_scores(folder, model_digest):
-    write(folder / "model.safetensors", RECORD["models"]["fast"])
+def index_scores(folder, model):
+    write(folder / "model.safetensors", model)
     rng = np.random.RandomState(1)
     rows = (
         rng.randint(-127, 128, 50 * 1024).astype("i1").tobytes() + rng.uniform(0, 0.02, 1024).astype("<f2").tobytes()
@@ -62,7 +65,7 @@ def index_scores(folder, model_digest):
         database.executescript(f"""
             CREATE TABLE facts (model TEXT, folder BLOB, generation INTEGER);
             CREATE TABLE pictures (row INTEGER PRIMARY KEY, path BLOB, stamp TEXT, state INTEGER);
-            INSERT INTO facts VALUES ('{model_digest}', CAST('/gallery' AS BLOB), 1);
+            INSERT INTO facts VALUES ('{model["digest"]}', CAST('/gallery' AS BLOB), 1);
             INSERT INTO pictures VALUES (0, CAST('a.jpg' AS BLOB), '', 1), (1, CAST('staged.jpg' AS BLOB), '', 0),
                 (2, CAST('b.jpg' AS BLOB), '', 1);
             PRAGMA user_version = 1;
@@ -71,24 +74,26 @@ def index_scores(folder, model_digest):
     return dict(Index(folder, "cpu").search([folder / "probe.png"])[0])
 
 
-@pytest.mark.parametrize("name", RECORD["models"])
-def test_model(name, tmp_path):
-    record = RECORD["models"][name]
+@pytest.mark.parametrize("name", ["fast", "paper"])
+def test_model(recorded, name, tmp_path):
+    record = recorded["models"][name]
     model = load(write(tmp_path / "model.safetensors", record))
     assert scores_of(model) == pytest.approx(record["scores"], abs=2e-4)
     assert (model.seen.people, model.fingerprint()) == (record["header"]["seen_people"], record["digest"])
 
 
-def test_index(tmp_path):
-    assert index_scores(tmp_path, RECORD["models"]["fast"]["digest"]) == pytest.approx(RECORD["index"], abs=2e-4)
+def test_index(recorded, tmp_path):
+    assert index_scores(tmp_path, recorded["models"]["fast"]) == pytest.approx(recorded["index"], abs=2e-4)
 
 
-def test_run_and_checkpoint(dataset, tmp_path):
-    record, folder = RECORD["checkpoint"], RunFolder(tmp_path)
-    folder.settings.write_text(json.dumps(RECORD["run"] | {"facts": _facts(dataset)}))
+def test_run_and_checkpoint(recorded, dataset, tmp_path):
+    record, folder = recorded["checkpoint"], RunFolder(tmp_path)
+    folder.settings.write_text(json.dumps(recorded["run"] | {"facts": _facts(dataset)}))
     write(folder.checkpoint, record)
     checkpoint = folder.read_checkpoint("auto")
-    recipe = fast.FastRecipe(checkpoint.model, dataset, settings_from(RECORD["run"]["settings"]), torch.float32)
+    recipe = fast.FastRecipe(
+        checkpoint.model, dataset, settings_from(folder.read_settings()["settings"]), torch.float32
+    )
     stage = next(recipe.stages())
     checkpoint.restore_optimizers(stage.optimizers)
     weights = dict(stage.step.objective.named_parameters())
@@ -96,6 +101,7 @@ def test_run_and_checkpoint(dataset, tmp_path):
         place, _, name = key.removeprefix("optimizers/").rpartition(".")
         state = stage.optimizers[int(place[0])].state[weights[record["places"][place]]][name]
         assert torch.equal(state, made_up(key, state.shape))
-    assert _facts(dataset).keys() == RECORD["run"]["facts"].keys()
+    assert _facts(dataset).keys() == recorded["run"]["facts"].keys()
+    assert recorded["run"]["settings"].items() <= folder.read_settings()["settings"].items()
     train(dataset, tmp_path, resume=True, device="cpu")
-    assert [entry["step"] for entry in folder.read_log() if "loss" in entry] == [1, 2]
+    assert sum("loss" in entry for entry in folder.read_log()) == 2

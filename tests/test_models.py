@@ -14,10 +14,19 @@ from ppmn_fast.functional import color_texture_maps
 from ppmn_fast.models import frozen as frozen_module
 from tests.checks import pictures, plain_head, same_weights
 
-FAST = {"head": "light", "norm": True, "tied": True, "embedding": True}
+FAST = {
+    "head": "light",
+    "norm": True,
+    "tied": True,
+    "embedding": True,
+    "shallow": True,
+    "mirror": True,
+    "refined": True,
+}
 CONFIGS = {
     "ctm-paper": {"streams": "ctm"},
     "googlenet-light": {"streams": ["sc"], "head": "light", "norm": True},
+    "both-tied": {"backbone": "resnet18", **FAST, "mirror": False, "refined": False},
     "both-fast": {"backbone": "resnet18", **FAST},
 }
 
@@ -93,6 +102,27 @@ def test_the_score_is_the_weighted_sum(small):
     assert_near(small.score(a, b), 0.5 * small.score(a, b, "matcher") + 7 * units[0] @ units[1].T - 1)
 
 
+@torch.no_grad()
+def test_each_stream_has_an_equal_say_in_the_cosine():
+    model, a = built(backbone="resnet18", **FAST), pictures(4)
+    maps = [stream.trunk(a) for stream in model.each_stream()]
+    halves = model.embedding(maps).chunk(2, 1)
+    assert torch.equal(model.embedding([maps[0], 2 * maps[1]]).chunk(2, 1)[0], halves[0])
+    assert_near(model.score(a, a, "embedding"), sum(F.normalize(x) @ F.normalize(x).T for x in halves) / 2)
+
+
+def test_a_mirror_image_scores_as_its_picture(small):
+    a, b = pictures(3), pictures(4, 1)
+    assert_near(small.freeze().score(a.flip(3), b), small.score(a, b.flip(3)))
+
+
+@pytest.mark.parametrize(("name", "channels"), [("googlenet", 832), ("resnet18", 256)])
+def test_a_shallow_backbone_ends_at_its_own_stride_of_16(name, channels):
+    trunk = PPMN("sc", name, "light", pretrained=False, shallow=True).streams["sc"].trunk
+    assert trunk(pictures(2)).shape == (2, trunk.channels, 10, 5) == (2, channels, 10, 5)
+    assert {conv.dilation for conv in trunk.modules() if isinstance(conv, nn.Conv2d)} == {(1, 1)}
+
+
 def test_autocast_sets_the_precision_of_scoring(small):
     a, b = pictures(6), pictures(6, 1)
     with torch.autocast("cpu", torch.bfloat16):
@@ -162,7 +192,7 @@ def test_save_and_load(model, tmp_path):
     ("spoil", "message"),
     [
         (lambda tensors, header: tensors.pop("classifier.out.bias"), "Missing key"),
-        (lambda tensors, header: header.update(format_version=2), "format 2"),
+        (lambda tensors, header: header.update(format_version=3), "format 3"),
         (lambda tensors, header: header.pop("kind"), "not a ppmn_fast model"),
         (
             lambda tensors, header: header["config"].update(streams=["sc"], backbone="hf-hub:someone/net"),

@@ -2,9 +2,10 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from ppmn_fast import PyramidMatching
-from tests.checks import plain_head
+from tests.checks import plain_head, plain_pool, plain_pyramid
 
 HEADS = {"paper": {}, "light": {"fusion_kernel": 1, "pool": 2}}
 
@@ -55,6 +56,17 @@ def test_tied_is_the_head_with_opposite_weights():
         state | {k: torch.cat([w, -w], 1) for k, w in state.items() if "branches" in k and "weight" in k}
     )
     torch.testing.assert_close(tied(a, b), plain_head(plain, a, b))
+
+
+def test_unit_compares_the_directions_of_one_projection():
+    head, a, b = small_head("light", "auto", tied=True, unit=True).double(), maps(3).double(), maps(3).double()
+    first, second = (
+        F.rms_norm(plain_pyramid(x, *head.branches.arguments()).movedim(1, 3), [16], eps=1e-4) for x in (a, b)
+    )
+    expected = plain_pool(head.fuse((first - second).relu().movedim(3, 1)).relu(), 2)
+    torch.testing.assert_close(with_grads(head(a, b), head, a, b), with_grads(expected, head, a, b))
+    with pytest.raises(ValueError, match="needs tied"):
+        small_head("light", "cpp", unit=True)
 
 
 @pytest.mark.parametrize("kind", HEADS)

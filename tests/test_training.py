@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 from ppmn_fast import evaluate, load, open_dataset, train
 from ppmn_fast.data.synthetic import write_people
+from ppmn_fast.training.fast import FastRecipe
 from ppmn_fast.training.folder import RunFolder
 from ppmn_fast.training.paper import PaperRecipe
 from ppmn_fast.training.sampling import Sampler
-from ppmn_fast.training.settings import PaperSettings
-from ppmn_fast.training.validation import fit_log_odds
+from ppmn_fast.training.settings import FastSettings, PaperSettings
+from ppmn_fast.training.validation import fit_log_odds, fit_mixture
 from tests.checks import python, same_weights
 
 QUICK = {"streams": "ctm", "steps": 6, "people": 4, "device": "cpu"}
@@ -161,6 +162,7 @@ def test_seen_people_are_refused_through_init_and_after_renaming(run, people, da
     [
         ({"steps": 0}, "at least 1"),
         ({"momentum": 0.5}, "no setting momentum"),
+        ({"matcher_share": 2}, "at most 1"),
         ({"rates": "1,2"}, "rate for each"),
         ({"learning_rate": float("nan")}, "at least 0"),
     ],
@@ -188,9 +190,56 @@ def test_partners_are_the_same_person_from_another_view(dataset, cameras):
 
 
 def test_the_fit_recovers_known_log_odds():
-    same = torch.rand(40_000) < 0.1
-    parts = torch.randn(2, len(same)) + same * torch.tensor([[1.0], [2.0]])  # so the log-odds are x + 2y - 2.5
-    assert fit_log_odds(parts, same).tolist() == pytest.approx([1, 2, -2.5], abs=0.1)
+    same = torch.rand(200, 200) < 0.1
+    scores = 3 * torch.randn(200, 200) + 6 * same  # so the log-odds are 2x / 3 - 2
+    assert fit_log_odds(scores, same).tolist() == pytest.approx([2 / 3, -2], abs=0.1)
+
+
+@pytest.mark.parametrize(("signals", "ratio"), [((1.0, 3.0), 3), ((2.0, 2.0), 1), ((3.0, 1.0), 1 / 3)])
+def test_the_mixture_weighs_each_score_by_its_worth_in_any_units(signals, ratio):
+    same = torch.eye(500, dtype=torch.bool)
+    parts = torch.randn(2, 500, 500) + same * torch.tensor(signals)[:, None, None]
+    first, second = fit_mixture(parts * torch.tensor([10.0, 1])[:, None, None], same).tolist()
+    assert second / (10 * first) == pytest.approx(ratio, rel=0.3)
+
+
+def test_the_matchers_stage_resumes_as_an_unbroken_run(dataset, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_after(patch, 4)
+        train(dataset, tmp_path / "broken", checkpoint_seconds=0, **QUICK)
+    assert RunFolder(tmp_path / "broken").read_checkpoint("auto")[:2] == (1, 1)
+    resumed = train(dataset, tmp_path / "broken", resume=True, device="cpu")
+    assert same_weights(resumed, train(dataset, tmp_path / "whole", **QUICK))
+
+
+def test_with_no_identity_loss_the_matcher_has_every_step(dataset, tmp_path):
+    train(dataset, tmp_path, **QUICK, identity_weight=0)
+    assert [entry["stage"] for entry in RunFolder(tmp_path).read_log() if "loss" in entry] == ["matcher"] * 6
+
+
+def test_fine_tuning_starts_each_centre_at_its_person(run, dataset):
+    model = load(run)
+    recipe = FastRecipe(model, dataset, FastSettings(init=str(run)), torch.float32)
+    embeddings = model.encode(dataset.pictures(recipe.sampler.rows), "none").embedding
+    assert ((embeddings @ recipe.identities.weight.T).argmax(1).numpy() == recipe.sampler.person).mean() > 0.8
+
+
+def test_an_untrained_matcher_has_no_say(dataset, tmp_path):
+    model = train(dataset, tmp_path, **QUICK, matcher_weight=0)
+    assert model.score_weights[0] == 0 < model.score_weights[1]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("settings", [QUICK | {"steps": 16, "streams": "sc,ctm"}, PAPER], ids=["fast", "paper"])
+def test_a_cuda_graph_gives_the_losses_of_plain_steps(dataset, tmp_path, monkeypatch, settings):
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
+    settings = settings | {"backbone": "resnet18", "device": "cuda", "precision": "fp32"}
+    losses = []
+    for warm_up in (3, 1000):
+        monkeypatch.setattr("ppmn_fast.training.replay.WARM_UP", warm_up)
+        train(dataset, tmp_path / str(warm_up), **settings)
+        losses.append([entry["loss"] for entry in RunFolder(tmp_path / str(warm_up)).read_log() if "loss" in entry])
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
 
 
 def test_settings_are_stored_whole(run):

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,10 +24,13 @@ class Backbone(NamedTuple):
     std: Sequence[float]
 
 
-def build(name: str, pretrained: bool | PathLike) -> Backbone:
-    """`pretrained` is whether to download ImageNet weights, or a file that holds them."""
+def build(name: str, pretrained: bool | PathLike, shallow: bool) -> Backbone:
+    """`pretrained` is whether to download ImageNet weights, or a file that holds them.
+
+    The stage of stride 32 is dilated to keep a stride of 16, or with `shallow` is left out.
+    """
     try:
-        backbone = _googlenet(pretrained is True) if name == "googlenet" else _timm(name, pretrained is True)
+        backbone = (_googlenet if name == "googlenet" else partial(_timm, name))(pretrained is True, shallow)
     except (OSError, RuntimeError) as error:
         if pretrained is not True:
             raise
@@ -61,7 +65,7 @@ def _load(net: nn.Module, state: Mapping[str, Tensor], source: str) -> None:
             raise ValueError(f"{source} is not for this backbone: it has no {key} of shape {list(own.shape)}")
 
 
-def _googlenet(download: bool) -> Backbone:
+def _googlenet(download: bool, shallow: bool) -> Backbone:
     from torchvision.models import GoogLeNet, GoogLeNet_Weights  # slow to import, and the CTM stream does without
 
     whole = GoogLeNet(aux_logits=False, init_weights=False)
@@ -69,20 +73,20 @@ def _googlenet(download: bool) -> Backbone:
     for conv in (*whole.inception5a.modules(), *whole.inception5b.modules()):
         if isinstance(conv, nn.Conv2d) and conv.kernel_size == (3, 3):
             conv.dilation = conv.padding = (2, 2)
-    net = nn.Sequential(OrderedDict(list(whole.named_children())[:-3]))
+    net = nn.Sequential(OrderedDict(list(whole.named_children())[: -6 if shallow else -3]))
     if download:
         _load(net, GoogLeNet_Weights.IMAGENET1K_V1.get_state_dict(check_hash=True), "the download")
-    return Backbone(net, 1024, (0.5,) * 3, (0.5,) * 3)
+    return Backbone(net, 832 if shallow else 1024, (0.5,) * 3, (0.5,) * 3)
 
 
-def _timm(name: str, download: bool) -> Backbone:
+def _timm(name: str, download: bool, shallow: bool) -> Backbone:
     import timm  # likewise
 
     if not timm.is_model(name):  # which also keeps a model file from naming a hub repository
         raise ValueError(f"backbone must be 'googlenet' or the name of a timm model, not {name!r}")
     # A dilated last stage is best; else the last stage of stride 16, at our picture size if the model fixes one.
     choices: list[dict[str, Any]] = [{"output_stride": 16}, {}, {"img_size": (HEIGHT, WIDTH)}]
-    for options in choices:
+    for options in choices[1:] if shallow else choices:
         with suppress(TypeError, AssertionError, RuntimeError, ValueError), torch.no_grad():
             outputs = timm.create_model(name, features_only=True, **options).eval()(torch.zeros(1, 3, HEIGHT, WIDTH))
             fitting = [k for k, out in enumerate(outputs) if out.shape[2:] == (MAP_HEIGHT, MAP_WIDTH)]

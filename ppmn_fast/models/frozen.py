@@ -3,19 +3,19 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ppmn_fast.kernels.geometry import spans
 from ppmn_fast.models.encoding import SIDES, Encoding, Pictures, check_pictures
 from ppmn_fast.models.folding import folded_network
-from ppmn_fast.models.parts import EMBEDDING, flat, stripes, unit
-from ppmn_fast.models.trunks import Trunk, last_map
-from ppmn_fast.nn.layers import folded
-from ppmn_fast.nn.pyramid_matching import checked_indices
+from ppmn_fast.models.parts import EMBEDDING, stripes, unit
+from ppmn_fast.models.trunks import Trunk
+from ppmn_fast.nn.pyramid_matching import checked_indices, unit_positions
 from ppmn_fast.ops.backends import share
 from ppmn_fast.ops.conventions import working_dtype
 from ppmn_fast.ops.fuse_pairs import Chosen, FrozenFusion
@@ -32,12 +32,6 @@ MANY = 1 << 30
 Layer = Callable[[Tensor], Tensor]
 
 
-def spans(length: int, most: int) -> list[slice]:
-    """Nearly equal parts of at most `most`."""
-    size = -(-length // max(-(-length // max(most, 1)), 1))
-    return [slice(start, min(start + size, length)) for start in range(0, length, max(size, 1))]
-
-
 def _dense(weight: Tensor, bias: Tensor | None, relu: bool, dtype: torch.dtype, backend: str) -> Layer:
     layer = FrozenPyramid([weight[..., None, None]], [bias], [1], relu, dtype, backend)
     return lambda x: layer(x[..., None, None]).flatten(1)
@@ -45,8 +39,7 @@ def _dense(weight: Tensor, bias: Tensor | None, relu: bool, dtype: torch.dtype, 
 
 def _snapshot(trunk: Trunk, dtype: torch.dtype) -> Layer:
     net = folded_network(trunk.net, dtype)
-    trunk = copy.deepcopy(trunk, {id(trunk.net): net})
-    return lambda images: last_map(net(trunk.inputs(images, dtype)))
+    return partial(copy.deepcopy(trunk, {id(trunk.net): net}).eval().through, net, dtype=dtype)
 
 
 def _live(trunk: Trunk, dtype: torch.dtype) -> Layer:
@@ -71,6 +64,7 @@ class _Matcher:
             fuse: Any = stream.matching.fuse
             self.fusions.append(FrozenFusion(fuse.weight, fuse.bias, stream.pooling, dtype, backend, total))
             self.fc6.append(_dense(stream.fc6.weight, stream.fc6.bias, True, dtype, backend))
+        self.flatten = model.each_stream()[0].flatten
         hidden = [layer for layer in model.classifier.hidden if isinstance(layer, nn.Linear)]
         self.hidden = [_dense(layer.weight, layer.bias, True, dtype, backend) for layer in hidden]
         out, wide = model.classifier.out, torch.promote_types(dtype, torch.float32)
@@ -80,7 +74,7 @@ class _Matcher:
 
     def __call__(self, probes: Encoding, gallery: Encoding, chosen: Chosen) -> Tensor:
         streams = zip(self.fusions, self.fc6, probes.probe, gallery.gallery)
-        x = torch.cat([fc6(flat(fusion(a, b, chosen))) for fusion, fc6, a, b in streams], 1)
+        x = torch.cat([fc6(self.flatten(fusion(a, b, chosen))) for fusion, fc6, a, b in streams], 1)
         for layer in self.hidden:
             x = layer(x)
         return F.linear(x.to(self.weight.dtype), self.weight, self.bias)[:, 0]
@@ -101,6 +95,7 @@ class FrozenPPMN:
         self.bytes_per_side = sum(self.channels) * MAP_HEIGHT * MAP_WIDTH * self.dtype.itemsize
         self.batch = 256 if self.device.type == "cuda" else 64  # pictures encoded at once
         self._model, self._backend = model, share(model.backend, "pyramid_conv2d")
+        self._unit = model.each_stream()[0].matching.unit
         self._projections: dict[str, list[FrozenPyramid]] = {}
         self._matcher: _Matcher | None = None
         with self._inference():
@@ -108,7 +103,11 @@ class FrozenPPMN:
                 (_snapshot if snapshot else _live)(stream.trunk, self.dtype) for stream in model.each_stream()
             ]
             if snapshot:
-                _ = self._embed, self._matcher_for(MANY), [self._projections_for(side) for side in SIDES]
+                _ = (
+                    self._embed,
+                    self._matcher_for(MANY),
+                    [self._projections_for(side) for side in (["probe"] if self._unit else SIDES)],
+                )
                 del self._model
 
     @contextmanager
@@ -117,10 +116,11 @@ class FrozenPPMN:
             yield
 
     @cached_property
-    def _embed(self) -> Layer | None:
+    def _embed(self) -> Callable[[Sequence[Tensor]], Tensor] | None:
         if (head := self._model.embedding) is None:
             return None
-        return _dense(*folded(head.linear.weight, None, head.norm), False, self.dtype, self._backend)
+        dense, parts = _dense(*head.folded(), False, self.dtype, self._backend), len(head.inputs)
+        return lambda maps: unit(dense(stripes(maps)), parts)
 
     def _projections_for(self, side: str) -> list[FrozenPyramid]:
         if side not in self._projections:
@@ -133,18 +133,22 @@ class FrozenPPMN:
             self._matcher = _Matcher(self._model, self.dtype, self._backend, total)
         return self._matcher
 
+    def _projected(self, maps: Sequence[Tensor], sides: Sequence[str]) -> dict[str, tuple[Tensor, ...]]:
+        def project(side: str) -> tuple[Tensor, ...]:
+            return tuple(layer(x) for layer, x in zip(self._projections_for(side), maps))
+
+        if not self._unit or not sides:
+            return {side: project(side) for side in sides}
+        probe = tuple(map(unit_positions, project("probe")))
+        return {side: probe if side == "probe" else tuple(-x for x in probe) for side in sides}
+
     def encode_batch(self, images: Tensor, sides: Sequence[str]) -> Encoding:
         """`encode` with no checks and no batching, which is the part that can be traced."""
         images = images.to(self.device)
         maps = [trunk(images) for trunk in self._trunks]
-        probe, gallery = (
-            tuple(project(x) for project, x in zip(self._projections_for(side), maps)) if side in sides else ()
-            for side in SIDES
-        )
-        embedding = (
-            unit(self._embed(stripes(maps))) if self._embed else torch.empty(images.shape[0], 0, device=self.device)
-        )
-        return Encoding(probe, gallery, embedding)
+        projected = self._projected(maps, sides)
+        embedding = self._embed(maps) if self._embed else torch.empty(images.shape[0], 0, device=self.device)
+        return Encoding(projected.get("probe", ()), projected.get("gallery", ()), embedding)
 
     def _encoded(self, pictures: Pictures, sides: Sequence[str]) -> Encoding:
         """Pictures or encodings from any device, as encodings on ours."""
@@ -167,7 +171,7 @@ class FrozenPPMN:
         if side not in ("both", *SIDES, "none"):
             raise ValueError(f"side must be 'both', 'probe', 'gallery' or 'none', not {side!r}")
         with self._inference():
-            return self._encoded(images, SIDES if side == "both" else [side])
+            return self._encoded(images, [one for one in SIDES if side in (one, "both")])
 
     def _check(self, probes: Pictures, gallery: Pictures, by: str) -> None:
         if by not in PARTS:

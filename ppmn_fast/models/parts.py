@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ppmn_fast.kernels.geometry import Pooling
 from ppmn_fast.models.trunks import Trunk
-from ppmn_fast.nn.layers import Linear, initialise_for_relu
+from ppmn_fast.nn.layers import Linear, folded, initialise_for_relu
 from ppmn_fast.nn.pyramid_matching import PyramidMatching
 from ppmn_fast.picture_size import MAP_HEIGHT, MAP_WIDTH
 
@@ -28,15 +28,25 @@ def flat(maps: Tensor) -> Tensor:
     return maps.movedim(-3, -1).flatten(-3)
 
 
+def row_means(maps: Tensor) -> Tensor:
+    """Like `flat`, for an fc6 whose weights are shared along each row."""
+    return maps.movedim(-3, -1).mean(-2).flatten(-2)
+
+
 class Stream(nn.Module):
-    def __init__(self, trunk: Trunk, head: str, rates: Sequence[int], norm: bool, tied: bool, backend: str) -> None:
+    def __init__(
+        self, trunk: Trunk, head: str, rates: Sequence[int], norm: bool, tied: bool, refined: bool, backend: str
+    ) -> None:
         super().__init__()
         self.trunk = trunk
         self.matching = PyramidMatching(
-            trunk.channels, rates=rates, norm=norm, tied=tied, backend=backend, **HEADS[head]
+            trunk.channels, rates=rates, norm=norm, tied=tied, unit=refined, backend=backend, **HEADS[head]
         )
         self.pooling = Pooling.of(MAP_HEIGHT, MAP_WIDTH, self.matching.pool)
-        self.fc6 = Linear(self.pooling.cells * self.matching.fuse.out_channels, HIDDEN, backend)
+        self.flatten = row_means if refined else flat
+        self.fc6 = Linear(
+            (self.pooling.rows if refined else self.pooling.cells) * self.matching.fuse.out_channels, HIDDEN, backend
+        )
         if not norm:
             initialise_for_relu([*self.matching.modules(), self.fc6])
         # A pair that starts as a difference of its maps skips the long plateau of a random start.
@@ -68,13 +78,27 @@ def stripes(maps: Sequence[Tensor]) -> Tensor:
 
 
 class Embedding(nn.Module):
-    def __init__(self, channels: int, backend: str) -> None:
+    """A linear map of the stripes. With `separate`, each stream has its own share of the outputs."""
+
+    def __init__(self, channels: Sequence[int], separate: bool) -> None:
         super().__init__()
-        self.linear, self.norm = Linear(STRIPES * channels, EMBEDDING, backend, bias=False), nn.BatchNorm1d(EMBEDDING)
+        self.inputs = [STRIPES * count for count in (channels if separate else [sum(channels)])]
+        self.linear = nn.Linear(sum(self.inputs), EMBEDDING // len(self.inputs), bias=False)
+        self.norm = nn.BatchNorm1d(EMBEDDING)
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        return self.norm(self.linear(stripes(maps)))
+        parts = zip(stripes(maps).split(self.inputs, 1), self.linear.weight.split(self.inputs, 1))
+        return self.norm(torch.cat([F.linear(x, weight) for x, weight in parts], 1))
+
+    def folded(self) -> tuple[Tensor, Tensor | None]:
+        return folded(torch.block_diag(*self.linear.weight.split(self.inputs, 1)), None, self.norm)
 
 
-def unit(embeddings: Tensor) -> Tensor:
-    return F.normalize(embeddings.float(), dim=1)
+def unit_parts(embeddings: Tensor, parts: int) -> Tensor:
+    """[N, D] as [parts, N, D / parts], each row of length 1."""
+    return F.normalize(embeddings.float().unflatten(1, (parts, -1)), dim=2).transpose(0, 1)
+
+
+def unit(embeddings: Tensor, parts: int) -> Tensor:
+    """Rows of length 1, whose product is the mean of their parts' cosines."""
+    return unit_parts(embeddings, parts).transpose(0, 1).flatten(1) / parts**0.5

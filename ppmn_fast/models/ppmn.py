@@ -12,22 +12,23 @@ from torch import Tensor, nn
 from ppmn_fast.files import PathLike, load_tensors, save_tensors
 from ppmn_fast.models.encoding import Encoding, Pictures, check_pictures
 from ppmn_fast.models.frozen import FrozenPPMN
-from ppmn_fast.models.parts import HEADS, Classifier, Embedding, Stream, flat
+from ppmn_fast.models.parts import HEADS, Classifier, Embedding, Stream
 from ppmn_fast.models.seen import Seen
 from ppmn_fast.models.trunks import ColorTextureTrunk, SemanticTrunk
 from ppmn_fast.ops.backends import check_module_backend, share
 from ppmn_fast.ops.fuse_pairs import Chosen
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILE = "model.safetensors"
 STREAMS = ("sc", "ctm")
+FLAGS = ("shallow", "mirror", "refined")
 
 
 class PPMN(nn.Module):
     """Reads two pictures, uint8 RGB [N, 3, 160, 80], and says whether they show one person.
 
     The defaults are the paper's model. `pretrained` may name a file of the backbone's ImageNet weights.
-    `norm` (batch norm in the CTM trunk and on the projections), `tied` and `embedding` serve the fast recipe.
+    The keyword options serve the fast recipe, and docs/api.md defines them.
     """
 
     score_weights: Tensor  # of the matcher's logit and the embedding's cosine, then the offset
@@ -46,6 +47,9 @@ class PPMN(nn.Module):
         tied: bool = False,
         embedding: bool = False,
         dropout: float = 0.4,
+        shallow: bool = False,
+        mirror: bool = False,
+        refined: bool = False,
     ) -> None:
         super().__init__()
         names = [streams] if isinstance(streams, str) else list(streams)
@@ -53,6 +57,8 @@ class PPMN(nn.Module):
             raise ValueError(f"streams must be 'sc', 'ctm' or both, not {streams!r}")
         if head not in HEADS:
             raise ValueError(f"head must be 'paper' or 'light', not {head!r}")
+        if refined and not tied:
+            raise ValueError("refined=True needs tied=True")
         self.backend = check_module_backend(backend, ["pyramid_conv2d"] + ["color_texture_maps"] * ("ctm" in names))
         self.config: dict[str, Any] = {
             "streams": [name for name in STREAMS if name in names],
@@ -65,18 +71,20 @@ class PPMN(nn.Module):
             "embedding": embedding,
             "dropout": dropout,
         }
+        # Listed only when on, so that a version-1 model keeps the fingerprint that its indexes hold.
+        self.config |= {flag: True for flag, on in zip(FLAGS, (shallow, mirror, refined)) if on}
         products = share(backend, "pyramid_conv2d")
         self.streams = nn.ModuleDict()
         for name in self.config["streams"]:
             trunk = (
-                SemanticTrunk(backbone, pretrained, backend)
+                SemanticTrunk(backbone, pretrained, shallow, mirror, backend)
                 if name == "sc"
-                else ColorTextureTrunk(radius, norm, backend)
+                else ColorTextureTrunk(radius, norm, refined, mirror, backend)
             )
-            self.streams[name] = Stream(trunk, head, rates, norm, tied, products)
+            self.streams[name] = Stream(trunk, head, rates, norm, tied, bool(refined), products)
         self.classifier = Classifier(len(names), dropout, products)
-        channels = sum(stream.trunk.channels for stream in self.each_stream())
-        self.embedding = Embedding(channels, products) if embedding else None
+        channels = [stream.trunk.channels for stream in self.each_stream()]
+        self.embedding = Embedding(channels, refined) if embedding else None
         self.register_buffer("score_weights", torch.tensor([1.0, 0.0, 0.0]))
         self.seen = Seen()
 
@@ -96,7 +104,7 @@ class PPMN(nn.Module):
         images, features = torch.cat([images_a, images_b]), []
         for stream in self.each_stream():
             a, b = stream.trunk(images).split([images_a.shape[0]] * 2)
-            features.append(stream.fc6(flat(stream.matching(a, b)), relu=True))
+            features.append(stream.fc6(stream.flatten(stream.matching(a, b)), relu=True))
         return self.classifier(features)
 
     def match(self, maps: Sequence[Tensor], probes: int, chosen: Chosen = None) -> Tensor:
@@ -108,7 +116,7 @@ class PPMN(nn.Module):
         for stream, x in zip(self.each_stream(), maps):
             a, b = x.split([probes, x.shape[0] - probes])
             fused = stream.matching.pairs(a, b, *chosen) if chosen else stream.matching.all_pairs(a, b).flatten(0, 1)
-            features.append(stream.fc6(flat(fused), relu=True))
+            features.append(stream.fc6(stream.flatten(fused), relu=True))
         return self.classifier(features)
 
     def encode(self, images: Tensor, side: str = "both") -> Encoding:

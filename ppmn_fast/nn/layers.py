@@ -40,8 +40,8 @@ def adopt_convs(module: nn.Module, backend: str) -> None:
 
 
 class Linear(nn.Linear):
-    def __init__(self, in_features: int, out_features: int, backend: str, bias: bool = True) -> None:
-        super().__init__(in_features, out_features, bias)
+    def __init__(self, in_features: int, out_features: int, backend: str) -> None:
+        super().__init__(in_features, out_features)
         self.backend = backend
 
     def forward(self, x: Tensor, relu: bool = False) -> Tensor:

@@ -33,11 +33,18 @@ def checked_indices(probes: Any, gallery: Any, sizes: tuple[int, int], device: t
     return probes, gallery
 
 
+def unit_positions(maps: Tensor) -> Tensor:
+    """Scales each position's channels to a mean square of 1."""
+    lengths = torch.linalg.vector_norm(maps, dim=1, keepdim=True, dtype=torch.promote_types(maps.dtype, torch.float32))
+    return maps * (lengths.square() / maps.shape[1] + 1e-4).rsqrt().to(maps.dtype)
+
+
 class PyramidMatching(nn.Module):
     """The paper's head: a pyramid over two maps joined on channels, ReLU, a fusion conv, ReLU and a max-pool.
 
     The pyramid is linear in the pair, so `all_pairs` and `pairs` project each map once.
     `norm` adds batch norm to each side's projection. `tied` gives the two sides the weights W and -W.
+    With `unit` too, they share one norm and each position is scaled to one length, so a pair compares directions.
     """
 
     def __init__(
@@ -52,14 +59,19 @@ class PyramidMatching(nn.Module):
         backend: str = "auto",
         *,
         tied: bool = False,
+        unit: bool = False,
     ) -> None:
         super().__init__()
         if fusion_kernel < 1 or fusion_kernel % 2 == 0 or not 1 <= pool <= LARGEST_POOL:
             raise ValueError(f"fusion_kernel must be odd and pool in 1..{LARGEST_POOL}, not {fusion_kernel} and {pool}")
-        self.in_channels, self.pool, self.norm, self.tied = in_channels, pool, norm, tied
+        if unit and not tied:
+            raise ValueError("unit=True needs tied=True")
+        self.in_channels, self.pool, self.norm, self.tied, self.unit = in_channels, pool, norm, tied, unit
         self.backend = check_module_backend(backend, ["pyramid_conv2d", "fuse_pairs"])
         self.branches = Branches.of(in_channels * (1 if tied else 2), widths, rates)
-        self.norms = nn.ModuleList(nn.BatchNorm2d(sum(widths)) if norm else nn.Identity() for _ in range(2))
+        self.norms = nn.ModuleList(
+            nn.BatchNorm2d(sum(widths)) if norm else nn.Identity() for _ in range(1 if unit else 2)
+        )
         self.fuse = same_conv(sum(widths), fused_channels, fusion_kernel)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
@@ -85,7 +97,10 @@ class PyramidMatching(nn.Module):
         return in_format_of(self._fused(*self._project(a, b), chosen), a, b)
 
     def folded_side(self, side: int) -> tuple[list[Tensor], list[Tensor | None], list[int]]:
-        """The weights, biases and rates that project the probe (0) or the gallery (1) in evaluation mode."""
+        """The weights, biases and rates that project the probe (0) or the gallery (1) in evaluation mode.
+
+        With `unit`, only the probe has them: scale its result with `unit_positions`, and negate that for the gallery.
+        """
         weights, biases, rates = self.branches.arguments()
         if self.tied:
             weights = [-weight for weight in weights] if side else weights
@@ -105,6 +120,12 @@ class PyramidMatching(nn.Module):
 
     def _project(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         weights, biases, rates = self.branches.arguments()
+        if self.unit:
+            both = unit_positions(
+                self.norms[0](convolve([torch.cat([a, b])], weights, biases, rates, backend=self.backend))
+            )
+            a, b = both.split([a.shape[0], b.shape[0]])
+            return a, -b
         if self.tied:
             both = convolve([torch.cat([a, -b])], weights, None, rates, backend=self.backend)
             a, b = both.split([a.shape[0], b.shape[0]])
@@ -120,4 +141,4 @@ class PyramidMatching(nn.Module):
         return fuse_pairs(a, b, chosen, self.fuse.weight, self.fuse.bias, self.pool, backend=self.backend)
 
     def extra_repr(self) -> str:
-        return f"pool={self.pool}, tied={self.tied}, backend={self.backend!r}"
+        return f"pool={self.pool}, tied={self.tied}, unit={self.unit}, backend={self.backend!r}"

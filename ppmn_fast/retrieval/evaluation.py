@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ppmn_fast import metrics
 from ppmn_fast.data.dataset import Dataset, Trial
-from ppmn_fast.models.frozen import FrozenPPMN, spans
+from ppmn_fast.kernels.geometry import spans
+from ppmn_fast.models.frozen import FrozenPPMN
 from ppmn_fast.models.ppmn import PPMN
 from ppmn_fast.models.seen import Seen
 from ppmn_fast.retrieval.shortlist import shortlisted

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ppmn_fast.data.pictures import read_pictures
 from ppmn_fast.files import PathLike
+from ppmn_fast.kernels.geometry import spans
 from ppmn_fast.models.encoding import Encoding
-from ppmn_fast.models.frozen import spans
 from ppmn_fast.models.ppmn import load
 from ppmn_fast.retrieval.building import records_for
 from ppmn_fast.retrieval.shortlist import DEFAULT_SHORTLIST, GROUP_BYTES, best, shortlisted

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from ppmn_fast.kernels.geometry import spans
 from ppmn_fast.models.encoding import Encoding, Pictures
-from ppmn_fast.models.frozen import FrozenPPMN, spans
+from ppmn_fast.models.frozen import FrozenPPMN
 
 DEFAULT_SHORTLIST = 100
 GROUP_BYTES = 128 << 20  # of gallery maps fetched at once

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppmn_fast.files import PathLike, check_version, load_tensors, replacing, save_tensors, write_json
-from ppmn_fast.models.ppmn import MODEL_FILE, PPMN, restored
+from ppmn_fast.models.ppmn import FLAGS, MODEL_FILE, PPMN, restored
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Log = list[dict[str, Any]]
 
 
@@ -53,6 +53,10 @@ class RunFolder:
     def read_settings(self) -> dict[str, Any]:
         stored = json.loads(self.settings.read_text())
         check_version(self.settings, "run", stored.get("format_version"), FORMAT_VERSION)
+        if stored["format_version"] == 1:  # it had these values, and no settings for them
+            stored["settings"] |= dict.fromkeys(FLAGS, 0)
+            if stored["settings"]["recipe"] == "fast":
+                stored["settings"] |= {"scale": 24.0, "margin": 0.15, "matcher_margin": 0.0, "matcher_share": 1.0}
         return stored
 
     def write_settings(self, settings: dict[str, Any], facts: dict[str, Any]) -> None:

@@ -116,8 +116,8 @@ class _Trainer:
         if stage.judged is None:
             return
         # The paper's head costs 40 times as much for each pair, and a glance on the way needs few.
-        each = 1 if self.model.config["head"] == "paper" else 3 if last else 2
-        scores, weights = validate(stage.judged, self.dataset, each, self.dtype)
+        each = 1 if self.model.config["head"] == "paper" and "matcher" in stage.parts else 3 if last else 2
+        scores, weights = validate(stage.judged, stage.parts, self.dataset, each, self.dtype)
         if last:
             self.model.score_weights.copy_(weights)
         self._note(stage, step, rank1=scores)

@@ -22,9 +22,19 @@ class Settings:
     streams: str = setting(None, "sc, ctm or sc,ctm (default: both)", str)
     head: str = setting(None, "(default: light in the fast recipe, else paper)", str, choices=("paper", "light"))
     backbone: str = setting(
-        None, "googlenet or a timm model (default: resnet18.a1_in1k in the fast recipe, else googlenet)", str
+        None, "googlenet or a timm model (default: resnet18.tv_in1k in the fast recipe, else googlenet)", str
     )
     backbone_weights: str = setting(None, "a file of its ImageNet weights, in place of the download", str)
+    shallow: int = setting(
+        None, "1 leaves out the backbone's last stage, and 0 dilates it (default: 1 in the fast recipe)", int, high=1
+    )
+    mirror: int = setting(
+        None,
+        "1 encodes each picture with its mirror image, in twice the time (default: 1 in the fast recipe)",
+        int,
+        high=1,
+    )
+    refined: int = setting(None, "0 leaves out our changes to the layers (default: 1 in the fast recipe)", int, high=1)
     rates: str = setting(None, "the pyramid's three dilation rates (default: 1,2,3)", str)
     radius: int = setting(None, "the SILTP radius (default: 3)", int, 1)
     dropout: float = setting(
@@ -53,14 +63,18 @@ class FastSettings(Settings):
     people: int = setting(32, "in a step, with two pictures each", low=2)
     rivals: int = setting(7, "wrong pairs that the matcher scores for each person; people - 1 is all pairs", low=1)
     muon_rate: float = setting(
-        None, "the convolutions' peak step, as a share of their norm (default: by the steps)", float
+        None, "the convolutions' peak step, as a share of their norm (default: 0.045; 0.015 with init)", float
     )
-    backbone_rate: float = setting(0.5, "the pretrained backbone's, as a share of that")
+    backbone_rate: float = setting(0.25, "the pretrained backbone's, as a share of that")
     frozen_stride: int = setting(4, "the backbone keeps its weights in layers up to this stride; 0 trains them all")
-    learning_rate: float = setting(2e-3, "AdamW's peak rate, for all other weights")
+    learning_rate: float = setting(4e-3, "AdamW's peak rate, for all other weights")
     weight_decay: float = setting(0.05, "of AdamW's matrices")
     identity_weight: float = setting(1.0, "of the embedding's losses")
-    matcher_weight: float = setting(1.0, "of the matcher's loss; 0 trains the embedding alone")
+    scale: float = setting(14.0, "of the cosines in those losses")
+    margin: float = setting(0.3, "by which the right person's cosine has to win", high=1)
+    matcher_weight: float = setting(0.03, "of the matcher's loss; 0 trains the embedding alone")
+    matcher_margin: float = setting(1.8, "by which the right pair's logit has to win")
+    matcher_share: float = setting(0.4, "of the steps, at the end, in which the matcher trains too", high=1)
     erase: float = setting(0.5, "the share of pictures with a rectangle erased", high=1)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -11,23 +12,40 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ppmn_fast.models.ppmn import PPMN
+from ppmn_fast.training.replay import Replayed, replays
 
 
 @dataclass
 class Stage:
-    """`step(number, rng)` does one step and returns its loss, if it has one. `judged` is the model to validate."""
+    """`step(number, rng)` does one step and returns its loss, if it has one.
+
+    `judged` is the model to validate, by these `parts` of its score.
+    """
 
     name: str
     steps: int
     step: Callable[[int, np.random.Generator], Tensor | None]
     optimizers: Sequence[Optimizer] = field(default_factory=list)
     judged: PPMN | None = None
+    parts: Sequence[str] = ("matcher",)
 
 
 class Recipe(Protocol):
     extras: nn.Module  # what a checkpoint must hold beside the model and the optimisers
 
     def stages(self) -> Iterator[Stage]: ...
+
+
+def _descend(
+    objective: nn.Module, optimizers: Sequence[Optimizer], device: torch.device, dtype: torch.dtype, *batch: Tensor
+) -> Tensor:
+    with torch.autocast(device.type, dtype, dtype != torch.float32):
+        loss = objective(*(x.to(device, non_blocking=True) for x in batch))
+    loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    return loss.detach()
 
 
 class Descent:
@@ -42,18 +60,16 @@ class Descent:
         dtype: torch.dtype,
     ) -> None:
         self.objective = DistributedDataParallel(objective) if torch.distributed.is_initialized() else objective
-        self.optimizers, self.draw, self.schedule, self.dtype = optimizers, draw, schedule, dtype
+        self.draw, self.schedule = draw, schedule
         self.device = next(objective.parameters()).device
-        self.rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self.peaks = torch.tensor([group.setdefault("initial_lr", group["lr"]) for group in groups], device=self.device)
+        self.rates = self.peaks.clone()  # a graph would keep a Python number's first value
+        for group, rate in zip(groups, self.rates):
+            group["lr"] = rate
+        self.descend = partial(_descend, self.objective, optimizers, self.device, dtype)
+        self.step = Replayed(self.descend, self.device) if replays(self.device) else self.descend
 
     def __call__(self, number: int, rng: np.random.Generator) -> Tensor:
-        for group, rate in self.rates:
-            group["lr"] = rate * self.schedule(number)
-        batch = [x.to(self.device, non_blocking=True) for x in self.draw(rng)]
-        with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32):
-            loss = self.objective(*batch)
-        loss.backward()
-        for optimizer in self.optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        return loss.detach()
+        torch.mul(self.peaks, self.schedule(number), out=self.rates)
+        return self.step(*self.draw(rng))
