@@ -9,11 +9,13 @@ import torch
 from benchmarks.conftest import DEVICE
 from ppmn_fast import PPMN
 from ppmn_fast.devices import pick_dtype
+from ppmn_fast.training.start import MODELS
 
 GPU = DEVICE.type == "cuda"
 DTYPE = pick_dtype(DEVICE)  # what the commands compute in; a processor that emulates bfloat16 is not timed in it
 DTYPES = ["bfloat16", "float16"] if GPU else list(dict.fromkeys([str(DTYPE).removeprefix("torch."), "float32"]))
-FAST_MODEL = {"backbone": "resnet18", "head": "light", "norm": True, "tied": True, "embedding": True, "dropout": 0.0}
+THREADS = [None] if GPU else sorted({1, max(torch.get_num_threads() // 2, 1)})  # beside the machine's own count
+FAST_MODEL = MODELS["fast"]
 
 
 def long(*values):
@@ -34,6 +36,20 @@ def pictures(count):
 
 def model(**config):
     return PPMN(pretrained=False, **config).to(DEVICE, memory_format=torch.channels_last).eval()
+
+
+def peak_bytes(work):
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    events = sorted(
+        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
+    return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
 
 
 def peak_resident_bytes(status=None):

@@ -18,6 +18,7 @@ from ppmn_fast.devices import keep_freed_memory, pick_device
 DEVICE = pick_device(os.environ.get("PPMN_BENCH_DEVICE"))
 RESULTS = defaultdict(dict)
 ROUND_SECONDS, MOST_ROUNDS = 0.5, 40
+LONG_SECONDS = 60  # a job this long has little warm-up to leave out, so ours runs once
 
 
 def pytest_addoption(parser):
@@ -85,9 +86,10 @@ def race(benchmark):
             forms[:] = [_finished(form) for form in forms]
         first = {form: _seconds(form) for forms in sides.values() for form in forms}
         times = {form: [seconds] for form, seconds in first.items()}
+        once = [form for form in sides["ours"] if first[form] > LONG_SECONDS]
         # Sides take turns, so that a slow spell of the machine falls on all of them.
         for turn in range(MOST_ROUNDS):
-            for form, seen in times.items():
+            for form, seen in ((form, seen) for form, seen in times.items() if form not in once):
                 if turn < 1 or (turn < 3 and min(seen) < 2 * ROUND_SECONDS) or sum(seen[1:]) < ROUND_SECONDS:
                     seen.append(_seconds(form))
         best = {
@@ -95,9 +97,20 @@ def race(benchmark):
         }
         RESULTS[table][case] = benchmark.extra_info["seconds"] = best
         benchmark.group = table
-        benchmark.pedantic(min(sides["ours"], key=lambda form: min(times[form])), rounds=1 if best["ours"] > 0.2 else 5)
+        if not once:
+            fastest = min(sides["ours"], key=lambda form: min(times[form]))
+            benchmark.pedantic(fastest, rounds=1 if best["ours"] > 0.2 else 5)
 
     return run
+
+
+@pytest.fixture
+def threads(request):
+    """Runs a case on that many threads, or None for the machine's count. Its value ends the case's name."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param or before)
+    yield f", threads: {request.param}" if request.param else ""
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

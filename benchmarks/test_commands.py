@@ -1,4 +1,4 @@
-"""Indexing, search and start-up, with the fast recipe's model."""
+"""The commands, with the fast recipe's model."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ import torch
 from benchmarks.cases import DTYPE, FAST_MODEL, long, model, peak_resident_bytes, pictures
 from benchmarks.conftest import DEVICE
 from ppmn_fast import Index, update_index
-from ppmn_fast.data.synthetic import draw_person
+from ppmn_fast.data.synthetic import draw_person, write_people
 from ppmn_fast.retrieval.building import records_for
 from ppmn_fast.retrieval.store import LIVE, Store
 
@@ -72,6 +72,34 @@ def test_search(note, tmp_path, count):
         f"{timeit.default_timer() - start:.1f} s, {peak:,} MB at the peak",
     )
     records.embeddings.path.unlink()
+
+
+@pytest.mark.long
+def test_the_other_commands(note, tmp_path):
+    write_people(people := tmp_path / "people", range(200))
+    run, pair = tmp_path / "run", sorted(write_pictures(tmp_path / "pictures", 2).iterdir())
+    commands = {
+        "`ppmn info`": ["info"],
+        "`ppmn train`, CTM stream, 200 people, 10 steps": [
+            "train",
+            "folder",
+            "--data",
+            people,
+            "--out",
+            run,
+            "--streams",
+            "ctm",
+            "--steps",
+            "10",
+        ],
+        "`ppmn evaluate` of that model": ["evaluate", run, "folder", "--data", people],
+        "`ppmn compare`": ["compare", run, *pair],
+        "`ppmn export`": ["export", run, "--out", tmp_path / "onnx"],
+    }
+    for case, words in commands.items():
+        start, cache = timeit.default_timer(), {"PPMN_CACHE": str(tmp_path / "cache")}
+        subprocess.run([sys.executable, "-m", "ppmn_fast", *words], check=True, env=os.environ | cache)
+        note(f"{case}, start-up included", f"{timeit.default_timer() - start:.1f} s")
 
 
 def test_help(note):

@@ -4,23 +4,9 @@ import pytest
 import torch
 
 from benchmarks import peers
-from benchmarks.cases import DTYPES, GPU, calls, long, maps, placed, with_backward
+from benchmarks.cases import DTYPES, calls, long, maps, peak_bytes, placed, with_backward
 from ppmn_fast import PyramidMatching
 from ppmn_fast.models.parts import HEADS
-
-
-def peak_bytes(work):
-    if GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        work()
-    events = sorted(
-        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-    )
-    return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

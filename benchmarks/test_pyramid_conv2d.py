@@ -35,6 +35,8 @@ def test_pyramid_forward_and_backward(race, variants, pairs, channels, dtype):
         (48, 200, (7, 7), (96, 96, 96), (1, 2, 3)),
         (16, 256, (16, 16), (128, 128, 128), (2, 4, 6)),
         (2, 64, (56, 56), (64, 64), (1, 2)),
+        (5, 96, (30, 27), (160,), (1,)),
+        (2, 640, (14, 14), (640,), (1,)),
     ],
 )
 @pytest.mark.parametrize("passes", ["forward", "both"])

@@ -1,82 +1,142 @@
 """Whole jobs from pixels. The peers run the same model on `backend="reference"`, with the fastest plain histograms."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 
 from benchmarks import peers
-from benchmarks.cases import DTYPE, DTYPES, FAST_MODEL, GPU, calls, model, pictures
+from benchmarks.cases import DTYPE, DTYPES, FAST_MODEL, GPU, THREADS, calls, long, model, peak_bytes, pictures
 from benchmarks.conftest import DEVICE
-from benchmarks.test_fuse_pairs import peak_bytes
 from ppmn_fast.models.encoding import SIDES
+from ppmn_fast.training import fast, paper
 from ppmn_fast.training.augmentation import NOISE
-from ppmn_fast.training.fast import Objective, optimizers_for
 from ppmn_fast.training.settings import FastSettings
+from ppmn_fast.training.stage import Descent
 
-pytestmark = pytest.mark.long
+VIPER = 316
 HISTOGRAMS = peers.histograms_by_comparison if GPU else peers.histograms_by_bincount
+autocast = torch.autocast(DEVICE.type, DTYPE, torch.float32 != DTYPE)
 
 
 def plain_model(**config):
     net = model(**config, backend="reference")
     if "ctm" in net.streams:
-        net.streams["ctm"].trunk.inputs = lambda images, dtype: HISTOGRAMS(images).to(dtype)
+        finish = torch.sqrt if config.get("refined") else lambda x: x
+        net.streams["ctm"].trunk.inputs = lambda images, dtype: finish(HISTOGRAMS(images)).to(dtype)
     return net
 
 
-@pytest.mark.parametrize("count", [1, 256])
-@pytest.mark.parametrize("name", ["fast", "paper"])
+def as_written(net):
+    return copy.deepcopy(net).to(memory_format=torch.contiguous_format)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "threads"),
+    [
+        *((name, count, None) for name in ("fast", "paper") for count in (1, 256)),
+        *(long("fast", 23, threads) for threads in THREADS),
+    ],
+    indirect=["threads"],
+)
 @torch.no_grad()
-def test_encode(race, variants, name, count):
+def test_encode(race, variants, name, count, threads):
     config, images = FAST_MODEL if name == "fast" else {}, pictures(count)
     ours, plain = model(**config).freeze(DTYPE), plain_model(**config)
-    frozen, batches = plain.freeze(DTYPE), images.split(256 if GPU else 64)
+    frozen, batches = plain.freeze(DTYPE), images.split(256 if GPU else 32)
+    part = batches[:2]  # the peers' time is linear in the batches
     forms = [
-        lambda form=form: [form(batch) for batch in batches]
+        lambda form=form: [form(batch) for batch in part]
         for form in variants(lambda x: frozen.encode_batch(x, SIDES).tensors())
     ]
-    written = copy.deepcopy(plain).to(memory_format=torch.contiguous_format)
-    case = f"{count} pictures, the {name} recipe's model, {DTYPES[0]}"
-    race(
-        "`encode`, frozen",
-        case,
-        lambda: ours.encode(images),
-        tuned=forms,
-        as_written=calls([written.encode], images.contiguous()),
-    )
+    written = calls([as_written(plain).encode], torch.cat(part).contiguous())
+    case = f"{count} pictures, the {name} recipe's model, {DTYPES[0]}{threads}"
+    share = dict.fromkeys(("tuned", "as_written"), len(part) / len(batches))
+    race("`encode`, frozen", case, lambda: ours.encode(images), share, tuned=forms, as_written=written)
 
 
-@pytest.mark.parametrize(("streams", "head"), [("ctm", "light"), ("sc,ctm", "light"), ("ctm", "paper")])
-def test_fast_step(race, variants, note, streams, head):
+def descents(objective, optimizers, forms, batch):
+    """Steps on one batch. On a GPU each replays as a graph, so they are run until it is captured."""
+    steps = [
+        partial(Descent(form, optimizers, lambda _: batch, lambda _: 1, DTYPE), 0, None) for form in forms(objective)
+    ]
+    for step in steps * 4 * GPU:
+        step()
+    return steps
+
+
+def backward_on_pairs(net, count):
+    a, b = (pictures(count).contiguous() for _ in range(2))
+    return lambda: autocast(net)(a, b).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("streams", "head", "people", "threads"),
+    [
+        ("ctm", "light", 32, None),
+        ("sc,ctm", "light", 32, None),
+        long("ctm", "paper", 32, None),
+        *(long("ctm", "light", 13, threads) for threads in THREADS),
+    ],
+    indirect=["threads"],
+)
+def test_fast_step(race, variants, note, streams, head, people, threads):
     config, settings = FAST_MODEL | {"streams": streams.split(","), "head": head}, FastSettings(muon_rate=0.01)
-    batch = (
-        pictures(2 * settings.people),
-        torch.rand(2 * settings.people, NOISE, device=DEVICE),
-        torch.arange(settings.people, device=DEVICE),
-    )
+    batch = pictures(2 * people), torch.rand(2 * people, NOISE, device=DEVICE), torch.arange(people, device=DEVICE)
 
     def steps(net, forms):
-        objective = Objective(net, torch.nn.Linear(512, 1160, bias=False, device=DEVICE), settings).train()
-        optimizers = optimizers_for(objective, settings, DTYPE)
+        identities = torch.nn.Linear(512, 1160, bias=False, device=DEVICE)
+        objective = fast.Objective(net, identities, settings, DTYPE, matching=True).train()
+        return descents(objective, fast.optimizers_for(objective, settings, DTYPE), forms, batch)
 
-        def step(form):
-            with torch.autocast(DEVICE.type, DTYPE, torch.float32 != DTYPE):
-                loss = form(*batch)
-            loss.backward()
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
+    plain, case = plain_model(**config), f"{streams}, {head} head, {people} people, {DTYPES[0]}{threads}"
+    pairs = people * (1 + settings.rivals)
+    part = pairs if GPU else 16
+    written = backward_on_pairs(as_written(plain).train(), part)
+    ours, tuned = steps(model(**config), lambda x: [x]), steps(plain, variants)
+    share = {"as_written": part / pairs}
+    race("A step of the fast recipe, with the matcher", case, ours, share, False, tuned=tuned, as_written=written)
+    if not threads:
+        ours, tuned = (min(peak_bytes(partial(step.func.descend, *batch)) for step in side) for side in (ours, tuned))
+        note(f"Peak memory of a step: {case}", f"{ours >> 20} MB; tuned PyTorch {tuned >> 20} MB")
 
-        return [lambda form=form: step(form) for form in forms(objective)]
 
-    ours, tuned, case = (
-        steps(model(**config), lambda x: [x]),
-        steps(plain_model(**config), variants),
-        f"{streams}, {head} head, {DTYPES[0]}",
-    )
-    race("A step of the fast recipe", case, ours, graphs=False, tuned=tuned)
-    note(
-        f"Peak memory of a step: {case}",
-        f"{peak_bytes(ours[0]) >> 20} MB; tuned PyTorch {min(map(peak_bytes, tuned)) >> 20} MB",
+@pytest.mark.parametrize(("stream", "pairs"), [("ctm", 800), ("sc", 100)] if GPU else [long("ctm", 48), long("sc", 24)])
+def test_paper_step(race, variants, stream, pairs):
+    offsets, same = torch.randint(-4, 5, (2 * pairs, 2), device=DEVICE), torch.randint(2, (pairs,), device=DEVICE)
+
+    def steps(net, forms):
+        optimizer = torch.optim.SGD(net.parameters(), 1e-4, 0.9, fused=True)
+        return descents(paper.Objective(net).train(), [optimizer], forms, (pictures(2 * pairs), offsets, same))
+
+    plain, case = plain_model(streams=stream), f"{stream}, {pairs} pairs, {DTYPES[0]}"
+    others = {"as_written": backward_on_pairs(as_written(plain).train(), pairs), "tuned": steps(plain, variants)}
+    race("A step of the paper's recipe", case, steps(model(streams=stream), lambda x: [x]), graphs=False, **others)
+
+
+@pytest.mark.parametrize("side", [VIPER if GPU else long(VIPER)])
+@torch.no_grad()
+def test_viper_from_pixels(race, variants, side):
+    """A peer's part is a few probes and as many gallery pictures to encode, and those probes' rows of scores."""
+    net, plain, images, part = model(), plain_model(), pictures(2 * side), side if GPU else 2
+    frozen, gallery = plain.freeze(DTYPE), net.freeze(DTYPE).encode(images[side:], "gallery").gallery
+
+    def tuned(encode, matcher):
+        encode(images[side : side + part], ("gallery",))
+        return peers.in_tiles(matcher, encode(images[:part], ("probe",)), gallery, 16384 if GPU else side)
+
+    def encode(some, sides):
+        return getattr(frozen.encode_batch(some, sides), sides[0])
+
+    matchers = [form for conv in peers.CONVS for form in variants(peers.Matcher(plain, DTYPE, conv))]
+    encoder, pairs = variants(encode)[-1] if GPU else encode, 1024 if GPU else 32
+    race(
+        "`score` from pixels",
+        f"the paper's model, {side} x {side}, {DTYPES[0]}",
+        lambda: autocast(net.score)(images[:side], images[side:]),
+        {"tuned": part / side, "as_written": pairs / side**2},
+        graphs=False,
+        tuned=[partial(tuned, encoder, matcher) for matcher in matchers],
+        as_written=calls([autocast(as_written(plain))], *pictures(2 * pairs).contiguous().chunk(2)),
     )
