@@ -51,7 +51,7 @@ def test_encode(race, variants, name, count, threads):
         for form in variants(lambda x: frozen.encode_batch(x, SIDES).tensors())
     ]
     written = calls([as_written(plain).encode], torch.cat(part).contiguous())
-    case = f"{count} pictures, the {name} recipe's model, {DTYPES[0]}{threads}"
+    case = f"a batch of {count}, the {name} recipe's model, {DTYPES[0]}{threads}"
     share = dict.fromkeys(("tuned", "as_written"), len(part) / len(batches))
     race("`encode`, frozen", case, lambda: ours.encode(images), share, tuned=forms, as_written=written)
 
