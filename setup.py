@@ -20,7 +20,7 @@ setup(
             [f"csrc/builds/{name}.cpp"],
             depends=sorted(map(str, Path("csrc").glob("*.h"))),
             cxx_std=17,
-            extra_compile_args=["-O3", "-ffp-contract=fast", *flags, *OPENMP],
+            extra_compile_args=["-O3", "-ffp-contract=fast", "-fno-math-errno", *flags, *OPENMP],
             extra_link_args=OPENMP,
         )
         for name, flags in BUILDS.items()

@@ -15,7 +15,7 @@ import torch
 
 from ppmn_fast.devices import keep_freed_memory, pick_device
 
-DEVICE = pick_device(os.environ.get("PPMN_BENCH_DEVICE"))
+DEVICE = pick_device()
 RESULTS = defaultdict(dict)
 ROUND_SECONDS, MOST_ROUNDS = 0.5, 40
 LONG_SECONDS = 60  # a job this long has little warm-up to leave out, so ours runs once
@@ -31,6 +31,7 @@ def pytest_configure(config):
     keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     torch._inductor.config.freezing = True
+    torch._dynamo.config.recompile_limit = 64  # past it, a peer would quietly run eager
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import nn
 
 from ppmn_fast.kernels import spectrum
 from ppmn_fast.ops.color_texture_maps import pixel_channels
+from ppmn_fast.ops.pyramid_conv2d import reference
 
 
 def histograms_by_bincount(images):
@@ -67,6 +69,33 @@ CONVS = library_conv, conv_by_product
 
 def pyramid(x, weights, biases, rates, conv=library_conv):
     return torch.cat([conv(x, w, b, r) for w, b, r in zip(weights, biases, rates)], 1)
+
+
+def _small_maps_by_product(sources, weights, biases, rates, stride=1):
+    if stride > 1 or not 1 < sources[0].shape[2] * sources[0].shape[3] <= 50:
+        return reference(sources, weights, biases, rates, stride)
+    x = torch.cat(sources, 1) if len(sources) > 1 else sources[0]
+    return (
+        pyramid(x, weights, biases, rates, conv_by_product)
+        if rates[1:]
+        else conv_by_product(x, *weights, *biases, *rates)
+    )
+
+
+class ByProduct(nn.Module):
+    """Runs something that uses `backend="reference"`, with `conv_by_product` on its 10x5 maps."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *arguments):
+        with patch("ppmn_fast.ops.pyramid_conv2d.reference", _small_maps_by_product):
+            return self.inner(*arguments)
+
+
+def with_each_conv(forms):
+    return [*forms, *map(ByProduct, forms)]
 
 
 def pool(x, size):
@@ -145,7 +174,6 @@ class Matcher(nn.Module):
 
 
 def in_tiles(matcher, probes, gallery, pairs):
-    """Scores a few probes at a time, in tiles of one shape so that a compiled matcher compiles once."""
-    count = len(probes[0])
-    step = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * len(gallery[0]) <= pairs))
-    return torch.cat([matcher([x[k : k + step] for x in probes], gallery) for k in range(0, count, step)])
+    """Scores a few probes at a time."""
+    parts = zip(*(x.split(max(pairs // len(gallery[0]), 1)) for x in probes))
+    return torch.cat([matcher(part, gallery) for part in parts])

@@ -20,6 +20,7 @@ PEERS = {
     "scikit_image": "scikit-image",
     "copy": "A copy of the same bytes",
     "encoding": "Encoding alone",
+    "frozen": "`freeze()`, made beforehand",
 }
 
 
@@ -32,7 +33,7 @@ def markdown(cases):
     if all(isinstance(result, str) for result in cases.values()):
         rows = [["Case", "Result"], *map(list, cases.items())]
     else:
-        peers = [peer for peer in PEERS if any(peer in result for result in cases.values())]
+        peers = sorted({peer for result in cases.values() for peer in result} - {"ours"}, key=list(PEERS).index)
         rows = [["Case", "Ours", *map(PEERS.get, peers)]]
         for case, seconds in cases.items():
             ratios = (f"{seconds[peer] / seconds['ours']:.2f}x" if peer in seconds else "" for peer in peers)

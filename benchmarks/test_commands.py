@@ -78,21 +78,14 @@ def test_search(note, tmp_path, count):
 def test_the_other_commands(note, tmp_path):
     write_people(people := tmp_path / "people", range(200))
     run, pair = tmp_path / "run", sorted(write_pictures(tmp_path / "pictures", 2).iterdir())
+    training = ["folder", "--data", people, "--streams", "ctm", "--steps", "10"]
     commands = {
         "`ppmn info`": ["info"],
-        "`ppmn train`, CTM stream, 200 people, 10 steps": [
-            "train",
-            "folder",
-            "--data",
-            people,
-            "--out",
-            run,
-            "--streams",
-            "ctm",
-            "--steps",
-            "10",
-        ],
+        "`ppmn demo`": ["demo", "--out", tmp_path / "demo"],
+        "`ppmn train`, CTM stream, 200 people, 10 steps": ["train", *training, "--out", run],
+        "`ppmn reproduce`, the same on 2 splits": ["reproduce", *training, "--out", tmp_path / "both", "--splits", "2"],
         "`ppmn evaluate` of that model": ["evaluate", run, "folder", "--data", people],
+        "`ppmn index` of its 800 pictures": ["index", run, people, "--out", tmp_path / "index"],
         "`ppmn compare`": ["compare", run, *pair],
         "`ppmn export`": ["export", run, "--out", tmp_path / "onnx"],
     }

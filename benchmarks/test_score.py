@@ -21,7 +21,7 @@ def race_scores(race, variants, table, kind, probes, gallery, dtype):
     encodings = [Encoding((x,), (x,), x.new_empty(len(x), 0)) for x in (a, b)]
     # The peers' time is linear in the probes, so on a CPU they score a part.
     part = probes if GPU else min(probes, max(4, (512 if kind == "paper" else 4096) // gallery))
-    part = part if part == probes else part // 4 * 4
+    part = part if GPU or part < 8 else part // 8 * 8  # whole tiles, so that each peer compiles once
 
     def forms(*convs):
         matchers = [form for conv in convs for form in variants(peers.Matcher(net, getattr(torch, dtype), conv))]

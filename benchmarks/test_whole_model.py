@@ -48,7 +48,7 @@ def test_encode(race, variants, name, count, threads):
     part = batches[:2]  # the peers' time is linear in the batches
     forms = [
         lambda form=form: [form(batch) for batch in part]
-        for form in variants(lambda x: frozen.encode_batch(x, SIDES).tensors())
+        for form in peers.with_each_conv(variants(lambda x: frozen.encode_batch(x, SIDES).tensors()))
     ]
     written = calls([as_written(plain).encode], torch.cat(part).contiguous())
     case = f"a batch of {count}, the {name} recipe's model, {DTYPES[0]}{threads}"
@@ -57,12 +57,15 @@ def test_encode(race, variants, name, count, threads):
 
 
 def descents(objective, optimizers, forms, batch):
-    """Steps on one batch. On a GPU each replays as a graph, so they are run until it is captured."""
+    """Steps on one batch, at a rate of 0: a model that fitted it would have subnormal gradients, which slow a CPU.
+
+    On a GPU each replays as a graph, so they are run until it is captured.
+    """
     steps = [
-        partial(Descent(form, optimizers, lambda _: batch, lambda _: 1, DTYPE), 0, None) for form in forms(objective)
+        partial(Descent(form, optimizers, lambda _: batch, lambda _: 0, DTYPE), 0, None) for form in forms(objective)
     ]
     for step in steps * 4 * GPU:
-        step()
+        assert step().isfinite() and not step.func.step.waits
     return steps
 
 
@@ -72,29 +75,32 @@ def backward_on_pairs(net, count):
 
 
 @pytest.mark.parametrize(
-    ("streams", "head", "people", "threads"),
+    ("streams", "head", "people", "rivals", "threads"),
     [
-        ("ctm", "light", 32, None),
-        ("sc,ctm", "light", 32, None),
-        long("ctm", "paper", 32, None),
-        *(long("ctm", "light", 13, threads) for threads in THREADS),
+        ("ctm", "light", 32, 7, None),
+        ("sc,ctm", "light", 32, 7, None),
+        long("ctm", "paper", 32, 7, None),
+        long("ctm", "light", 32, 31, None),
+        long("ctm", "paper", 32, 31, None),
+        *(long("ctm", "light", 13, 7, threads) for threads in THREADS),
     ],
     indirect=["threads"],
 )
-def test_fast_step(race, variants, note, streams, head, people, threads):
-    config, settings = FAST_MODEL | {"streams": streams.split(","), "head": head}, FastSettings(muon_rate=0.01)
+def test_fast_step(race, variants, note, streams, head, people, rivals, threads):
+    config = FAST_MODEL | {"streams": streams.split(","), "head": head}
+    settings, pairs = FastSettings(muon_rate=0.01, rivals=rivals), people * (1 + rivals)
     batch = pictures(2 * people), torch.rand(2 * people, NOISE, device=DEVICE), torch.arange(people, device=DEVICE)
+    net, plain, identities = model(**config), plain_model(**config), torch.nn.Linear(512, 1160, False, DEVICE)
+    plain.load_state_dict(net.state_dict())
 
     def steps(net, forms):
-        identities = torch.nn.Linear(512, 1160, bias=False, device=DEVICE)
         objective = fast.Objective(net, identities, settings, DTYPE, matching=True).train()
         return descents(objective, fast.optimizers_for(objective, settings, DTYPE), forms, batch)
 
-    plain, case = plain_model(**config), f"{streams}, {head} head, {people} people, {DTYPES[0]}{threads}"
-    pairs = people * (1 + settings.rivals)
-    part = pairs if GPU else 16
+    case, part = f"{streams}, {head} head, {people} people, {pairs} pairs, {DTYPES[0]}{threads}", pairs if GPU else 16
     written = backward_on_pairs(as_written(plain).train(), part)
-    ours, tuned = steps(model(**config), lambda x: [x]), steps(plain, variants)
+    ours, tuned = steps(net, lambda x: [x]), steps(plain, lambda x: peers.with_each_conv(variants(x)))
+    assert ours[0]().item() == pytest.approx(tuned[0]().item(), rel=1e-4 if torch.float32 == DTYPE else 1e-2)
     share = {"as_written": part / pairs}
     race("A step of the fast recipe, with the matcher", case, ours, share, False, tuned=tuned, as_written=written)
     if not threads:
@@ -111,7 +117,10 @@ def test_paper_step(race, variants, stream, pairs):
         return descents(paper.Objective(net).train(), [optimizer], forms, (pictures(2 * pairs), offsets, same))
 
     plain, case = plain_model(streams=stream), f"{stream}, {pairs} pairs, {DTYPES[0]}"
-    others = {"as_written": backward_on_pairs(as_written(plain).train(), pairs), "tuned": steps(plain, variants)}
+    others = {
+        "as_written": backward_on_pairs(as_written(plain).train(), pairs),
+        "tuned": steps(plain, lambda x: peers.with_each_conv(variants(x))),
+    }
     race("A step of the paper's recipe", case, steps(model(streams=stream), lambda x: [x]), graphs=False, **others)
 
 

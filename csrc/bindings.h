@@ -1,5 +1,6 @@
 // The Python face of the kernels. Tensors arrive as addresses and sizes, so nothing here links to libtorch;
-// the launchers in ppmn_fast/_C own every check. A kernel's last arguments are `bfloat16`, if it can, and `threads`.
+// the ops own every check. A kernel's last arguments are `bfloat16`, if it can, and `threads`.
+// An `addend` is laid out like the output, and may be the output.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -7,6 +8,7 @@
 #include <sys/mman.h>
 
 #include "color_texture_maps.h"
+#include "max_pool.h"
 #include "mixed_products.h"
 #include "norm_pool.h"
 #include "pack.h"
@@ -28,6 +30,7 @@
   }
 FROM_TUPLE(color_texture::Images);
 FROM_TUPLE(spectral::Chain);
+FROM_TUPLE(max_pool::Windows);
 FROM_TUPLE(Maps);
 FROM_TUPLE(Matrices);
 FROM_TUPLE(Pairs);
@@ -78,11 +81,11 @@ inline void bind(pybind11::module_& module) {
   });
   def("sum_products",
       [](Address jobs, Index job_count, Address terms, std::vector<Address> sources, Index step, Address weights,
-         Address bias, bool relu, Address out, bool to_float, bool bfloat16, int threads) {
+         Address bias, bool relu, Address addend, Address out, bool to_float, bool bfloat16, int threads) {
         const Products products{as<Job>(jobs), job_count,         as<Term>(terms), sources,
                                 step,          as<Word>(weights), as<float>(bias), relu};
-        TYPED(to_float ? sum_products<T>(products, as<float>(out), threads)
-                       : sum_products<T>(products, as<T>(out), threads));
+        TYPED(to_float ? sum_products<T>(products, as<float>(addend), as<float>(out), threads)
+                       : sum_products<T>(products, as<T>(addend), as<T>(out), threads));
       });
 
   def("multiply_by_taps", [](Maps x, Address taps, Address mixtures, Maps out, bool bfloat16, int threads) {
@@ -95,19 +98,19 @@ inline void bind(pybind11::module_& module) {
       });
 
   def("winograd_convolve",
-      [](Maps x, Index width, Address weights, Address bias, bool relu, bool accumulate, Maps out, int threads) {
-        winograd::convolve(x, width, as<Word>(weights), as<float>(bias), relu, accumulate, out, threads);
+      [](Maps x, Index width, Address weights, Address bias, bool relu, Address addend, Maps out, int threads) {
+        winograd::convolve(x, width, as<Word>(weights), as<float>(bias), relu, as<float>(addend), out, threads);
       });
   def("winograd_correlate", [](Maps grad, Maps x, Index width, Index shares, Address out, int threads) {
     winograd::correlate(grad, x, width, shares, as<float>(out), threads);
   });
 
-  def("transform", [](Chain chain, Maps x, Maps out, Address bias, bool relu, bool accumulate, bool to_float,
+  def("transform", [](Chain chain, Maps x, Maps out, Address bias, bool relu, Address addend, bool to_float,
                       bool bfloat16, int threads) {
     TYPED(to_float ? sweep(chain, out, threads, plain_reader<T>(x),
-                           plain_writer<float>(out, as<float>(bias), relu, accumulate))
+                           plain_writer<float>(out, as<float>(bias), relu, as<float>(addend)))
                    : sweep(chain, out, threads, plain_reader<T>(x),
-                           plain_writer<T>(out, as<float>(bias), relu, accumulate)));
+                           plain_writer<T>(out, as<float>(bias), relu, as<T>(addend))));
   });
   def("transform_pairs", [](Chain chain, Pairs pairs, Maps out, bool bfloat16, int threads) {
     TYPED(sweep(chain, out, threads, pair_reader<T>(pairs), plain_writer<T>(out)));
@@ -124,6 +127,9 @@ inline void bind(pybind11::module_& module) {
     TYPED(add_pair_grads<T>(pairs, grad, a_grad, b_grad, threads));
   });
 
+  def("max_pool", [](Maps x, max_pool::Windows windows, bool relu, Maps out, bool bfloat16, int threads) {
+    TYPED(max_pool::forward<T>(x, windows, relu, out, threads));
+  });
   def("norm_pool_forward",
       [](Maps x, Address gains, Pooling pooling, Maps extremes, Maps winners, Maps sums, bool bfloat16, int threads) {
         TYPED(norm_pool::forward<T>(x, as<float>(gains), pooling, extremes, winners, sums, threads));

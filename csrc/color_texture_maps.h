@@ -7,7 +7,7 @@ namespace color_texture {
 
 constexpr Index BAND = 40;  // window rows in a task
 using Cell = uint8_t __attribute__((vector_size(64)));
-enum Output { FLOAT32, FLOAT16, BFLOAT16 };
+enum Output { FLOAT32, FLOAT16, BFLOAT16, FLOAT32_ROOT };
 
 struct Images {
   Address address;
@@ -70,8 +70,9 @@ INLINE void split_row(const uint8_t* __restrict pixels, const Images& images, In
 INLINE void write_window(const Cell& counts, Output output, Address maps, Index at) {
   for (int c = 0; c < 64; c += LANES) {
     const Ints count = widen(read<Bytes>(reinterpret_cast<const uint8_t*>(&counts) + c));
-    const Floats value = __builtin_convertvector(count, Floats) * (1.f / 64);
-    if (output == FLOAT32) {
+    Floats value = __builtin_convertvector(count, Floats) * (1.f / 64);
+    if (output == FLOAT32_ROOT) value = square_root(value);
+    if (output == FLOAT32 || output == FLOAT32_ROOT) {
       store(reinterpret_cast<float*>(maps) + at + c, value);
     } else {
       const Ints bits = output == BFLOAT16 ? (Ints)value >> 16 : larger(((Ints)value >> 13) - (112 << 10), Ints{});
@@ -108,7 +109,7 @@ inline void maps(Images images, Index radius, Address out, int output, int threa
 
     for (Index cell_row = first; cell_row <= last; ++cell_row, std::swap(above, below)) {
       // Counting hides the wait for the output's cache lines: a pixel's share of them is four values.
-      const Index size = output == FLOAT32 ? 4 : 2;
+      const Index size = output == FLOAT16 || output == BFLOAT16 ? 2 : 4;
       auto* ahead = reinterpret_cast<char*>(out) + (image * rows + std::max(cell_row - 1, first)) * columns * 64 * size;
       for (Index x = 0; x < width; x += LANES) {
         Words sums[8] = {};

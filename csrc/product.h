@@ -35,7 +35,8 @@ INLINE Floats multiply_add(Floats sum, Word row, Words weights) {
 
 template <class T, int ROWS>
 __attribute__((noinline)) void multiply_tile(int count, const Word* const* rows, Index step, const Run* first,
-                                             const Run* last, bool fresh, float* sums, const char* ahead, Index pace) {
+                                             const Run* last, bool fresh, float* const* sums, const char* ahead,
+                                             Index pace) {
   if constexpr (ROWS > 1)
     if (count < ROWS) return multiply_tile<T, ROWS - 1>(count, rows, step, first, last, fresh, sums, ahead, pace);
   const Word* row[ROWS];
@@ -45,7 +46,7 @@ __attribute__((noinline)) void multiply_tile(int count, const Word* const* rows,
 #pragma GCC unroll 24
     for (int i = 0; i < ROWS * TILE_VECTORS; ++i)
       sum[i / TILE_VECTORS][i % TILE_VECTORS] =
-          fresh ? Floats{} : load(sums + i / TILE_VECTORS * PANEL + column + i % TILE_VECTORS * LANES);
+          fresh ? Floats{} : load(sums[i / TILE_VECTORS] + column + i % TILE_VECTORS * LANES);
     for (const Run* run = first; run != last; ++run) {
       const Word *line = run->weights + column, *end = line + run->depth * PANEL;
       Index at = run->offset;
@@ -61,17 +62,15 @@ __attribute__((noinline)) void multiply_tile(int count, const Word* const* rows,
     }
 #pragma GCC unroll 24
     for (int i = 0; i < ROWS * TILE_VECTORS; ++i)
-      store(sums + i / TILE_VECTORS * PANEL + column + i % TILE_VECTORS * LANES,
-            sum[i / TILE_VECTORS][i % TILE_VECTORS]);
+      store(sums[i / TILE_VECTORS] + column + i % TILE_VECTORS * LANES, sum[i / TILE_VECTORS][i % TILE_VECTORS]);
   }
 }
 
-// sums[count][PANEL] = the sum of the runs (+= unless `fresh`). A row's words are `step` apart. `next` is the caller's
-// next weights.
+// sums[row][PANEL] = the sum of the runs (+= unless `fresh`), or sums[places[row]] if there are `places`. A row's words
+// are `step` apart. `next` is the caller's next weights.
 template <class T>
 void multiply(const Word* const* rows, Index count, Index step, const std::vector<Run>& runs, float* sums,
-              const Word* next, bool fresh = true) {
-  if (runs.empty()) std::fill_n(sums, count * PANEL, 0.f);
+              const Word* next, bool fresh = true, const int* places = nullptr) {
   const Index tiles = ceil_div(count, TILE_ROWS);
   const Run *begin = runs.data(), *end = begin + runs.size();
   for (const Run *first = begin, *last; first != end; first = last) {
@@ -82,8 +81,9 @@ void multiply(const Word* const* rows, Index count, Index step, const std::vecto
     const Index pace = std::min<Index>(ceil_div(PANEL * sizeof(Word), tiles), 64) * TILE_VECTORS * LANES / PANEL;
     for (Index tile = 0, row = 0; tile < tiles; ++tile) {
       const int size = (count - row) / (tiles - tile);  // even shares: a tile of one or two rows would stall
-      multiply_tile<T, TILE_ROWS>(size, rows + row, step, first, last, fresh && first == begin, sums + row * PANEL,
-                                  ahead, pace);
+      float* own[TILE_ROWS];
+      for (int r = 0; r < size; ++r) own[r] = sums + (places ? places[row + r] : row + r) * PANEL;
+      multiply_tile<T, TILE_ROWS>(size, rows + row, step, first, last, fresh && first == begin, own, ahead, pace);
       row += size, ahead += pace * depth * PANEL / (TILE_VECTORS * LANES);
     }
   }

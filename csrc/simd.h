@@ -9,8 +9,11 @@
 #include <type_traits>
 #include <vector>
 
-#ifdef __AVX512F__
+#ifdef __x86_64__
 #include <immintrin.h>
+#endif
+
+#ifdef __AVX512F__
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
 constexpr int LANES = 8;
@@ -78,6 +81,12 @@ INLINE Ints widen(Bytes bytes) { return __builtin_convertvector(bytes, Ints); }
 // Written so that NaN passes through.
 INLINE Floats relu(Floats x) { return x < 0 ? Floats{} : x; }
 
+INLINE Floats square_root(Floats x) {
+#pragma omp simd
+  for (int lane = 0; lane < LANES; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
 // Calls body(float{}) or body(BFloat16{}).
 template <class Body>
 void with_type(bool bfloat16, Body body) {
@@ -102,6 +111,16 @@ class Buffer {
   operator T*() const { return reinterpret_cast<T*>(lines.get()); }
 };
 
+// While one lives, its thread takes subnormal numbers as zero. The tiny gradients of a well-fitted batch would
+// otherwise make a product ten times slower.
+struct FlushToZero {
+#ifdef __x86_64__
+  const unsigned before = _mm_getcsr();
+  FlushToZero() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~FlushToZero() { _mm_setcsr(before); }
+#endif
+};
+
 // Runs body(task, scratch) for each task; a thread's scratch of `bytes` lasts from one task to the next.
 // No task depends on which thread takes it, so results have the same bits at any thread count.
 template <class Body>
@@ -111,9 +130,11 @@ void parallel_for(Index tasks, int threads, Index bytes, Body body) {
   const Buffer<char> scratch(threads * share);
   Index next = 0;
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (int thread = 0; thread < threads; ++thread)
+  for (int thread = 0; thread < threads; ++thread) {
+    const FlushToZero flushing;
     for (Index task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;)
       body(task, static_cast<void*>(scratch + thread * share));
+  }
 }
 
 // A tensor [images, positions, channels] whose channels are adjacent.

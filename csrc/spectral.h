@@ -65,7 +65,7 @@ auto plain_reader(const Maps x) {
 }
 
 template <class T>
-auto plain_writer(const Maps out, const float* bias = nullptr, bool clip = false, bool accumulate = false) {
+auto plain_writer(const Maps out, const float* bias = nullptr, bool clip = false, const T* addend = nullptr) {
   return [=](Index image, Index c, const Line* __restrict lines) {
     const Maps maps = out;
     const Index left = maps.channels - c;
@@ -73,10 +73,12 @@ auto plain_writer(const Maps out, const float* bias = nullptr, bool clip = false
     for (int v = 0; bias && v < VECTORS; ++v) shift[v] = load(bias + c + v * LANES, left - v * LANES);
     for (Index p = 0; p < maps.positions; ++p) {
       T* to = maps.at<T>(image, p, c);
+      const T* extra = addend ? addend + (to - maps.at<T>(0, 0)) : nullptr;
       fetch_next(to);
+      if (extra) fetch_next(extra);
       for (int v = 0; v < VECTORS; ++v) {
         Floats value = lines[p][v] + shift[v];
-        if (accumulate) value += load(to + v * LANES, left - v * LANES);
+        if (extra) value += load(extra + v * LANES, left - v * LANES);
         store(to + v * LANES, clip ? relu(value) : value, left - v * LANES);
       }
     }

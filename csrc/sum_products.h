@@ -15,8 +15,19 @@ struct Job {
   Walk source, target;
 };
 
+struct Region {
+  Index top, left, height, width;
+
+  bool holds(Index y, Index x) const {
+    return uint64_t(y - top) < uint64_t(height) & uint64_t(x - left) < uint64_t(width);
+  }
+  bool operator==(const Region& other) const { return !std::memcmp(this, &other, sizeof other); }
+};
+
+// A term counts for the rows within its `reach`. A job's first term reaches them all.
 struct Term {
   Index source, offset, depth, weights, panel_words;
+  Region reach;
 };
 
 struct Products {
@@ -31,7 +42,7 @@ struct Products {
 };
 
 template <class T, class Out>
-void sum_products(const Products& p, Out* out, int threads) {
+void sum_products(const Products& p, const Out* addend, Out* out, int threads) {
   constexpr Index MOST_ROWS = 384;
   struct Task {
     const Job* job;
@@ -51,15 +62,16 @@ void sum_products(const Products& p, Out* out, int threads) {
         row += rows;
       }
     }
-    if (threads == 1 || Index(tasks.size()) >= 16 * threads || height <= 48) break;
+    if (threads == 1 || Index(tasks.size()) >= (height > 96 ? 16 : 2) * threads || height <= 24) break;
   }
 
   parallel_for(tasks.size(), threads, MOST_ROWS * PANEL * sizeof(float), [&](Index number, void* scratch) {
     const Task task = tasks[number];
     const Job job = *task.job;
     auto* sums = static_cast<float*>(scratch);
-    const Word* rows[MOST_ROWS];
-    Out* targets[MOST_ROWS];
+    const Word *rows[MOST_ROWS], *reached[MOST_ROWS];
+    Index targets[MOST_ROWS];
+    int ys[MOST_ROWS], xs[MOST_ROWS], places[MOST_ROWS];
     Index x = task.first_row % job.width, y = task.first_row / job.width % job.height,
           i = task.first_row / job.width / job.height;
     for (Index r = 0; r < task.rows; ++r) {
@@ -67,20 +79,34 @@ void sum_products(const Products& p, Out* out, int threads) {
         return walk.offset + i * walk.image + y * walk.row + x * walk.column;
       };
       rows[r] = reinterpret_cast<const Word*>(p.sources[0]) + place(job.source);
-      targets[r] = out + place(job.target);
+      targets[r] = place(job.target), ys[r] = y, xs[r] = x;
       if (++x == job.width) x = 0, ++y;
       if (y == job.height) y = 0, ++i;
     }
     std::vector<Run> runs;
+    const Term *begin = p.terms + job.first_term, *end = p.terms + job.last_term;
     for (Index panel = task.first_panel; panel < task.last_panel; ++panel) {
-      runs.clear();
-      for (const Term* term = p.terms + job.first_term; term != p.terms + job.last_term; ++term) {
-        const Index apart = Index(p.sources[term->source] - p.sources[0]) / Index(sizeof(Word));
-        add_runs(runs, apart + term->offset, p.step, term->depth,
-                 p.weights + term->weights + panel * term->panel_words);
+      const auto weights = [&](const Term* term, Index panel) {
+        return p.weights + term->weights + panel * term->panel_words;
+      };
+      if (begin == end) std::fill_n(sums, task.rows * PANEL, 0.f);
+      // Each term passes over all its rows at once, so a task reads every weight once and multiplies no padding.
+      for (const Term *first = begin, *term = begin; first != end; first = term) {
+        const Region reach = first->reach;
+        for (runs.clear(); term != end && term->reach == reach; ++term) {
+          const Index apart = Index(p.sources[term->source] - p.sources[0]) / Index(sizeof(Word));
+          add_runs(runs, apart + term->offset, p.step, term->depth, weights(term, panel));
+        }
+        const Word* next = term != end ? weights(term, panel) : weights(begin, panel + 1);
+        if (first == begin) {
+          multiply<T>(rows, task.rows, p.step, runs, sums, next);
+          continue;
+        }
+        Index count = 0;
+        for (Index r = 0; r < task.rows; ++r)
+          reached[count] = rows[r], places[count] = r, count += reach.holds(ys[r], xs[r]);
+        if (count) multiply<T>(reached, count, p.step, runs, sums, next, false, places);
       }
-      multiply<T>(rows, task.rows, p.step, runs, sums,
-                  runs.empty() ? nullptr : runs[0].weights + p.terms[job.first_term].panel_words);
 
       const Index column = panel * PANEL, left = job.columns - column;
       const bool clip = p.relu;
@@ -88,8 +114,9 @@ void sum_products(const Products& p, Out* out, int threads) {
       for (int c = 0; p.bias && c < PANEL; c += LANES) bias[c / LANES] = load(p.bias + job.bias + column + c, left - c);
       for (Index r = 0; r < task.rows; ++r)
         for (int c = 0; c < PANEL; c += LANES) {
-          const Floats value = load(sums + r * PANEL + c) + bias[c / LANES];
-          store(targets[r] + column + c, clip ? relu(value) : value, left - c);
+          Floats value = load(sums + r * PANEL + c) + bias[c / LANES];
+          if (addend) value += load(addend + targets[r] + column + c, left - c);
+          store(out + targets[r] + column + c, clip ? relu(value) : value, left - c);
         }
     }
   });

@@ -99,13 +99,14 @@ struct Tiling {
 };
 
 // `weights` is packed as [product][panel][channels][PANEL].
-inline void convolve(const Maps x, Index width, const Word* weights, const float* bias, bool clip, bool accumulate,
+inline void convolve(const Maps x, Index width, const Word* weights, const float* bias, bool clip, const float* addend,
                      const Maps out, int threads) {
   const Tiling tiling(x, width);
   const Index tiles = x.images * tiling.rows * tiling.columns, panels = ceil_div(out.channels, PANEL);
   const Index depth = ceil_div(x.channels, PANEL), most = depth == 1 ? 18 : 30;
   const Index block = ceil_div(ceil_div(tiles, ceil_div(tiles, most * threads) * threads), TILE_ROWS) * TILE_ROWS;
   const Index pitch = block * PANEL + 16;  // the extra line spreads the products over the cache's sets
+  const Index to_addend = addend ? addend - out.at<float>(0, 0) : 0;
   const Index matrix = x.channels * PANEL, spectrum = PRODUCTS * pitch;
   parallel_for(ceil_div(tiles, block), threads, (depth + 1) * spectrum * sizeof(float), [=](Index task, void* scratch) {
     const Index first = task * block, count = std::min(block, tiles - first);
@@ -132,7 +133,11 @@ inline void convolve(const Maps x, Index width, const Word* weights, const float
           transform<Output>([&](int y, int x) { return load(from + (y * SIDE + x) * pitch); },
                             [&](int y, int x, Floats value) {
                               __builtin_prefetch(next[y][x] + c, 1);
-                              value += accumulate ? load(at[y][x] + c, left) + shift : shift;
+                              value += shift;
+                              if (addend && at[y][x] != spare) {
+                                __builtin_prefetch(next[y][x] + c + to_addend);
+                                value += load(at[y][x] + c + to_addend, left);
+                              }
                               store(at[y][x] + c, clip ? relu(value) : value, left);
                             });
         }

@@ -35,7 +35,7 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
     return like.new_empty(shape, dtype=dtype)
 
 
-def color_texture_maps(images: Tensor, radius: int, out: Tensor) -> None:
+def color_texture_maps(images: Tensor, radius: int, root: bool, out: Tensor) -> None:
     import cupy
 
     blocks, arguments = grid_and_arguments(images, out)
@@ -44,3 +44,5 @@ def color_texture_maps(images: Tensor, radius: int, out: Tensor) -> None:
         cupy.cuda.Stream.from_external(torch.cuda.current_stream(images.device)),
     ):
         _kernel(radius, out.dtype)((blocks,), (THREADS,), arguments)
+    if root:
+        out.sqrt_()

@@ -13,6 +13,11 @@ def spans(length: int, most: int) -> list[slice]:
     return [slice(start, min(start + size, length)) for start in range(0, length, max(size, 1))]
 
 
+def strided(length: int, stride: int) -> int:
+    """How many of 0, stride, 2 * stride... are below `length`."""
+    return -(-length // stride)
+
+
 class Region(NamedTuple):
     """A rectangle of map positions."""
 
@@ -31,9 +36,11 @@ class Tap(NamedTuple):
     dy: int
     dx: int
 
-    def reach(self, height: int, width: int) -> Region:
-        """The positions from which this tap lands inside the map."""
-        return Region(max(-self.dy, 0), max(-self.dx, 0), max(height - abs(self.dy), 0), max(width - abs(self.dx), 0))
+    def reach(self, height: int, width: int, stride: int = 1) -> Region:
+        """The outputs from which this tap lands inside the map."""
+        top, left = (strided(max(-shift, 0), stride) for shift in (self.dy, self.dx))
+        bottom, right = (strided(n - max(shift, 0), stride) for n, shift in ((height, self.dy), (width, self.dx)))
+        return Region(top, left, max(bottom - top, 0), max(right - left, 0))
 
 
 class Branch(NamedTuple):
@@ -43,6 +50,7 @@ class Branch(NamedTuple):
     size: int
     start: int
     width: int
+    stride: int = 1  # above 1 only in the CPU's forward pass
 
     @property
     def channels(self) -> slice:
@@ -60,9 +68,9 @@ class Branch(NamedTuple):
         return sum(tap.reach(height, width).area for tap in self.taps())
 
 
-def branches_of(weights: Sequence[Tensor], rates: Sequence[int]) -> tuple[Branch, ...]:
+def branches_of(weights: Sequence[Tensor], rates: Sequence[int], stride: int = 1) -> tuple[Branch, ...]:
     starts = accumulate((weight.shape[0] for weight in weights), initial=0)
-    return tuple(Branch(rate, w.shape[2], start, w.shape[0]) for w, rate, start in zip(weights, rates, starts))
+    return tuple(Branch(rate, w.shape[2], start, w.shape[0], stride) for w, rate, start in zip(weights, rates, starts))
 
 
 def regions(branches: Sequence[Branch], height: int, width: int) -> Iterator[Region]:

@@ -43,7 +43,7 @@ def _real_taps(at, rate, length, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["images"])
 def _convolve(
-    first, second, weights, bias, out, jobs, branches, images,
+    first, second, weights, bias, addend, out, jobs, branches, images,
     H: tl.constexpr, W: tl.constexpr, IN: tl.constexpr, OUT: tl.constexpr, SIZE: tl.constexpr, SOURCES: tl.constexpr,
     JOBS: tl.constexpr, ALIGN: tl.constexpr, BACKWARD: tl.constexpr, RELU: tl.constexpr, PRECISION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
@@ -97,6 +97,8 @@ def _convolve(
         columns += start
     if bias is not None:
         total += tl.load(bias + columns, wanted, 0.0)
+    if addend is not None:
+        total += tl.load(addend + positions * OUT + columns, wanted, 0.0)
     if RELU:
         total = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
     tl.store(out + positions * OUT + columns, total, real[:, None] & wanted)
@@ -207,14 +209,15 @@ def pack_weights(weights: Sequence[Tensor], dtype: torch.dtype, transposed: bool
     return packed
 
 
-def _run(
+def convolve(
     sources: Sequence[Tensor],
     packed: Tensor,
     branches: Branches,
-    bias: Tensor | None,
-    relu: bool,
     out: Tensor,
-    backward: bool,
+    bias: Tensor | None = None,
+    relu: bool = False,
+    addend: Tensor | None = None,
+    backward: bool = False,
 ) -> None:
     (images, height, width, channels), outputs = sources[0].shape, out.shape[3]
     tiles = product_tiles(out.dtype, outputs)
@@ -222,20 +225,14 @@ def _run(
     branch_table, align = _branch_table(branches, out.device)
     grid = sum(triton.cdiv(images * job.region.area, tiles.rows) * job.column_tiles for job in jobs)
     launch(
-        _convolve, (grid,), sources[0], sources[-1], packed, bias, out, job_table, branch_table, images,
+        _convolve, (grid,), sources[0], sources[-1], packed, bias, addend, out, job_table, branch_table, images,
         H=height, W=width, IN=channels, OUT=outputs, SIZE=branches[0].size, SOURCES=len(sources), JOBS=len(job_table),
         ALIGN=align, BACKWARD=backward, RELU=relu, PRECISION=precision(out.dtype), **tiles.options(),
     )  # fmt: skip
 
 
-def convolve(
-    sources: Sequence[Tensor], packed: Tensor, branches: Branches, bias: Tensor | None, relu: bool, out: Tensor
-) -> None:
-    _run(sources, packed, branches, bias, relu, out, backward=False)
-
-
 def input_grad(grad: Tensor, packed: Tensor, branches: Branches, out: Tensor) -> None:
-    _run([grad], packed, branches, None, False, out, backward=True)
+    convolve([grad], packed, branches, out, backward=True)
 
 
 def weight_grad(grad: Tensor, sources: Sequence[Tensor], branches: Branches, out: Tensor) -> None:

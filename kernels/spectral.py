@@ -22,6 +22,7 @@ from ppmn_fast.kernels.pairs import compete, hidden, pool_constants, relu, store
 from ppmn_fast.kernels.pyramid_conv2d import pack_weights
 from ppmn_fast.kernels.spectrum import Transform, cost
 
+TILE_BYTES = 256 << 20  # for a tile's input and output spectra together
 RUN = tl.constexpr(8)  # images that share one load of the matrix
 MOST_POSITIONS, MOST_PRODUCTS = 64, 128  # what a dense transform can hold in registers
 
@@ -60,9 +61,9 @@ def _grid(channels, STRIDE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constex
 
 @triton.jit(do_not_specialize=["count"])
 def _transform(
-    x, out, bias, matrix, count,
+    x, out, bias, addend, matrix, count,
     X_IMAGE: tl.constexpr, X_POSITION: tl.constexpr, OUT_IMAGE: tl.constexpr, OUT_POSITION: tl.constexpr,
-    RELU: tl.constexpr, ACCUMULATE: tl.constexpr,
+    RELU: tl.constexpr,
     CHANNELS: tl.constexpr, FROM: tl.constexpr, TO: tl.constexpr, M: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     first, last, channels = _block(count, CHANNELS, BLOCK)
@@ -73,8 +74,8 @@ def _transform(
         y = tl.dot(matrix, tl.load(x + image * X_IMAGE + reads, readable, 0.0), input_precision="ieee")
         if bias is not None:
             y += tl.load(bias + channels, channels < CHANNELS, 0.0)[None, :]
-        if ACCUMULATE:
-            y += tl.load(out + image * OUT_IMAGE + writes, writable, 0.0)
+        if addend is not None:
+            y += tl.load(addend + image * OUT_IMAGE + writes, writable, 0.0)
         tl.store(out + image * OUT_IMAGE + writes, relu(y) if RELU else y, writable)
 
 
@@ -148,11 +149,16 @@ def _launch(kernel: Any, matrix: Tensor, positions: int, out: Tensor, *tensors: 
 
 
 def transform(
-    matrix: Transform, x: Tensor, out: Tensor, bias: Tensor | None = None, relu: bool = False, accumulate: bool = False
+    matrix: Transform,
+    x: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    relu: bool = False,
+    addend: Tensor | None = None,
 ) -> None:
     strides = dict(zip(("X_IMAGE", "X_POSITION", "OUT_IMAGE", "OUT_POSITION"), (*x.stride()[:2], *out.stride()[:2])))
     dense = _dense(matrix, None, x.dtype, x.device)
-    _launch(_transform, dense, x.shape[1], out, x, out, bias, **strides, RELU=relu, ACCUMULATE=accumulate)
+    _launch(_transform, dense, x.shape[1], out, x, out, bias, addend, **strides, RELU=relu)
 
 
 def transform_pairs(matrix: Transform, pairs: Pairs, out: Tensor) -> None:
@@ -191,4 +197,4 @@ def add_weight_grad(matrix: Transform, grad: Tensor, spectrum: Tensor, out: Tens
     """Adds the transform of grad[:, f].T @ spectrum[:, f] to `out`, float32 [outputs, 9, channels]."""
     product = spectrum.new_empty(grad.shape[2], *spectrum.shape[1:])
     torch.bmm(grad.permute(1, 2, 0), spectrum.transpose(0, 1), out=product.transpose(0, 1))
-    transform(matrix, product, out, accumulate=True)
+    transform(matrix, product, out, addend=out)

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 PathLike = str | os.PathLike[str]
+LOCK = ".lock"
 
 
 @contextmanager
@@ -27,6 +29,23 @@ def replacing(path: PathLike) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Removes what killed processes left while `replacing` this file. No other may be writing it."""
+    for temporary in path.parent.glob(f".[0-9]*.{path.name}"):
+        temporary.unlink()
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise FileExistsError(f"another process is writing to {folder}; try again when it has finished") from None
+    with lock:
+        yield
 
 
 def file_stamp(path: Path) -> str:

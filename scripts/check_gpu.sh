@@ -7,10 +7,12 @@ out=${1:-runs/gpu}
 mkdir -p "$out"
 python -m pip install --quiet --no-build-isolation --no-deps -e . || exit
 
-status=0
+python -m ppmn_fast info --device cuda | tee "$out/info.txt"
+status=$?
+grep -q "CPU threads" "$out/info.txt" || exit 1 # there is no GPU, and the tests would skip
+
 step() { "${@:2}" 2>&1 | tee "$out/$1.txt" | tail -n 40 || status=1; }
-step info python -m ppmn_fast info
 step tests python -m pytest -q -k 'cuda or test_backends' --ignore tests/test_export.py
-step demo python -m ppmn_fast demo --out "$out"
+step demo python -m ppmn_fast demo --device cuda --out "$out"
 step benchmarks python -m pytest -q benchmarks --results "$out/speed.json"
 exit $status

@@ -15,7 +15,7 @@ DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("op", backends.OPS)
+@pytest.mark.parametrize("op", [name for name, op in backends.OPS.items() if "cpp" in op.backends])
 def test_trials_pass(op, dtype):
     assert backends.trial_failure(op, "cpp", torch.device("cpu"), dtype) is None
 
@@ -42,6 +42,18 @@ def test_import_and_info_work_without_triton_or_cupy():
     script = "import sys; sys.modules.update(triton=None, cupy=None); from ppmn_fast.cli import main; main(['info'])"
     printed = python("-c", script).stdout
     assert all(text in printed for text in ("pip install triton", "pip install cupy-cuda", "cpp        works"))
+
+
+def test_info_gives_the_remedy_when_the_cpp_build_is_missing():
+    hidden = "sys.modules['ppmn_fast._C.portable'] = None"
+    result = python("-c", f"import sys; {hidden}; from ppmn_fast.cli import main; main(['info'])")
+    assert "reinstall ppmn-fast" in result.stdout
+
+
+def test_the_reference_is_named_where_auto_leaves_a_few_pairs_to_it():
+    a = torch.randn(1, 32, 10, 5)
+    PyramidMatching(32, (64,), (1,), 64)(a, a)
+    assert last_backends()["fuse_pairs"] == "reference"
 
 
 def _in_child(images, results):

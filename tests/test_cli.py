@@ -11,6 +11,7 @@ from PIL import Image
 
 from ppmn_fast import load
 from ppmn_fast.cli import demo, main
+from ppmn_fast.ops import backends
 from ppmn_fast.retrieval.drawing import influence
 from ppmn_fast.training import reproduce
 from tests.checks import pictures, python
@@ -30,6 +31,19 @@ def test_help_does_not_load_torch():
     result = python("-X", "importtime", "-m", "ppmn_fast", "train", "--help")
     assert "--hard-negatives" in result.stdout
     assert "torch" not in result.stderr
+
+
+def test_help_lists_the_librarys_names_and_both_recipes_decay(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert all(part in text for part in (",".join(backends.BACKENDS), "(default: 0.05)", "(default: 0.0002)"))
+
+
+def test_info_fails_when_a_kernel_does(ppmn, monkeypatch):
+    ppmn("info")
+    monkeypatch.setattr("ppmn_fast.cli.info.trial_failure", lambda *_: "it is wrong")
+    ppmn("info", status=1)
 
 
 def test_train_and_evaluate_keep_to_the_models_split(ppmn, people, tmp_path):
@@ -99,7 +113,7 @@ def test_only_regions_that_hold_something_have_influence(run):
         "train folder --data {people} --out {tmp}/run --init {run} --head paper",
         "evaluate {tmp}/none folder --data {people}",
         "evaluate {run} folder --data {people} --backend cupy",
-        "evaluate {run} folder --data {people} --shortlist 0",
+        "evaluate {run} folder --data {people} --shortlist -1",
         "index {run} {tmp} --out {tmp}/index",
         "search {tmp} probe.png",
         "compare {run} {run}/log.jsonl {tmp}/none.png",

@@ -46,6 +46,13 @@ def test_colours_on_the_edges_of_bins(histogram_kernel):
     )
 
 
+def test_square_roots(histogram_kernel, dtype):
+    images = noise(2, 3, 23, 17).to(histogram_kernel.device)
+    images[1] = 200
+    roots = color_texture_maps(images, root=True, dtype=dtype, backend=histogram_kernel.backend)
+    torch.testing.assert_close(roots.cpu(), plain_histograms(images).sqrt().to(dtype), rtol=2e-7, atol=0)
+
+
 def test_white_fills_whole_windows_and_padding_counts_nowhere(histogram_kernel):
     white = torch.full((1, 3, 16, 16), 255, dtype=torch.uint8, device=histogram_kernel.device)
     maps = ColorTextureMaps(backend=histogram_kernel.backend)(white)[0]
@@ -62,7 +69,9 @@ def test_windows_agree_with_scikit_image():
 
 
 def test_registration():
-    assert set(torch.library.opcheck(_kernel, (noise(2, 3, 13, 9), 3, torch.bfloat16, "cpp")).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(_kernel, (noise(2, 3, 13, 9), 3, True, torch.bfloat16, "cpp")).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_compiles_whole():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppmn_fast.kernels.geometry import Pooling
-from ppmn_fast.ops import spectral
+from ppmn_fast.ops.backends import kernels_of
 from ppmn_fast.ops.fuse_pairs import FrozenFusion, _kernel, fuse_pairs
 from tests.checks import assert_as_accurate, plain_pool, value_and_grads
 
@@ -63,7 +63,7 @@ def test_chosen_pairs_of_any_shape(kernel, shape, outputs, size, pool, pairs):
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_many_pairs_in_several_tiles_give_the_same_bits_twice(kernel, monkeypatch, size):
-    monkeypatch.setattr(spectral, "TILE_BYTES", 1 << 21)
+    monkeypatch.setattr(kernels_of(kernel.backend), "TILE_BYTES", 1 << 21)
     sizes = (13, 11, (16, 10, 5), 256) if kernel.backend == "cpp" else (13, 11, (16, 2, 2), 16)
     ours, plain, inputs, grad = problem(*sizes, size, 2, kernel)
     assert_as_accurate(ours, plain, inputs, grad, 4)
@@ -93,16 +93,21 @@ def test_registration(size):
     assert set(torch.library.opcheck(_kernel, arguments).values()) == {"SUCCESS"}
 
 
-def test_a_frozen_fusion_is_right_for_few_pairs_and_for_many(cpu_kernel):
-    a, b, weight, bias = (
-        torch.randn(4, 256, 10, 5),
-        torch.randn(3, 256, 10, 5),
-        torch.randn(256, 256, 3, 3) / 48,
-        torch.randn(256),
-    )
-    expected = fuse_pairs(a, b, None, weight, bias, 3, backend="reference")
-    frozen = FrozenFusion(weight, bias, Pooling.of(10, 5, 3), torch.float32, "cpp", 10**6)
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_frozen_fusion_keeps_its_weights_and_is_right_for_few_pairs_and_for_many(kernel, size):
+    channels = 256 if kernel.backend == "cpp" else 16
+    shapes = (4, channels, 10, 5), (3, channels, 10, 5), (channels, channels, size, size), (channels,)
+    a, b, weight, bias = (torch.randn(shape, device=kernel.device) for shape in shapes)
+    expected = fuse_pairs(a, b, None, weight.div_(size * channels**0.5), bias, 3, backend="reference")
+    frozen = FrozenFusion(weight, bias, Pooling.of(10, 5, 3), torch.float32, kernel.backend, 10**6)
     weight.zero_()
-    assert frozen.fused
+    assert frozen.fused or (kernel.backend, size) == ("triton", 3)
     torch.testing.assert_close(frozen(a, b, None), expected, rtol=0, atol=2e-5)
     torch.testing.assert_close(frozen(a[:1], b, None), expected[:3], rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(("weight", "bias"), [((8, 5, 1, 1), 8), ((8, 6, 1, 3), 8), ((8, 6, 1, 1), 7)])
+def test_a_layer_of_the_wrong_shape_is_refused(weight, bias):
+    a = torch.zeros(2, 6, 4, 4)
+    with pytest.raises(ValueError, match="the fusion conv needs"):
+        fuse_pairs(a, a, None, torch.zeros(weight), torch.zeros(bias), 2, backend="cpp")

@@ -1,4 +1,5 @@
 import os
+import shutil
 import sqlite3
 
 import pytest
@@ -35,7 +36,7 @@ def assert_holds(index, model, gallery, probes, **options):
     """The index gives the model's own scores for the folder as it is now, to within its int8 storage."""
     paths = sorted(gallery.rglob("*.png"))
     expected = model.score(read_pictures(probes), read_pictures(paths))
-    for matches, row in zip(index.search(probes, top=99, **options), expected, strict=True):
+    for matches, row in zip(index.search(probes, top=999, **options), expected, strict=True):
         assert dict(matches) == pytest.approx(
             dict(zip(map(str, paths), row.tolist())), abs=0.02 * expected.std().item() + 0.005
         )
@@ -58,6 +59,15 @@ def test_a_model_with_no_embedding_scores_everything(gallery, probes, tmp_path):
     model = PPMN(["ctm"], head="light")
     update_index(model, gallery, tmp_path / "index")
     assert_holds(Index(tmp_path / "index"), model, gallery, probes)
+
+
+def test_an_open_index_follows_a_rebuild(model, gallery, probes, tmp_path):
+    update_index(model, gallery, out := tmp_path / "index")
+    index = Index(out)
+    for removed in (out, gallery / "0100"):
+        shutil.rmtree(removed)
+    update_index(model, gallery, out)
+    assert_holds(index, model, gallery, probes)
 
 
 def test_updates_take_up_only_changes_and_an_open_index_follows(model, gallery, probes, tmp_path):
@@ -88,7 +98,7 @@ def test_updates_take_up_only_changes_and_an_open_index_follows(model, gallery, 
 def test_a_kill_leaves_the_last_good_index_and_keeps_its_work(model, gallery, probes, tmp_path, monkeypatch):
     update_index(model, gallery, out := tmp_path / "index")
     before, write, written = Index(out).search(probes), Records.write, []
-    write_people(gallery, range(100, 140), shots=1, seed=1)
+    write_people(gallery, range(100, 172), shots=1, seed=1)
 
     def write_then_die(self, rows, encoding):
         write(self, rows, encoding)
@@ -101,8 +111,8 @@ def test_a_kill_leaves_the_last_good_index_and_keeps_its_work(model, gallery, pr
     with pytest.raises(KeyboardInterrupt):
         update_index(model, gallery, out)
     assert Index(out).search(probes) == before
-    assert update_index(model, gallery, out)[:4] == (68, 12, 0, 0)
-    assert written == [64, 16, 16]
+    assert update_index(model, gallery, out)[:4] == (132, 12, 0, 0)
+    assert written == [128, 16, 16]
     assert_holds(Index(out), model, gallery, probes)
 
 

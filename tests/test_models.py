@@ -12,6 +12,9 @@ from torch import nn
 from ppmn_fast import PPMN, last_backends, load
 from ppmn_fast.functional import color_texture_maps
 from ppmn_fast.models import frozen as frozen_module
+from ppmn_fast.training.augmentation import NOISE
+from ppmn_fast.training.fast import Objective
+from ppmn_fast.training.settings import FastSettings
 from tests.checks import pictures, plain_head, same_weights
 
 FAST = {
@@ -23,6 +26,7 @@ FAST = {
     "mirror": True,
     "refined": True,
 }
+TRAINING_OPS = "color_texture_maps", "pyramid_conv2d", "norm_pool", "fuse_pairs"
 CONFIGS = {
     "ctm-paper": {"streams": "ctm"},
     "googlenet-light": {"streams": ["sc"], "head": "light", "norm": True},
@@ -95,6 +99,23 @@ def test_every_way_of_scoring_gives_forwards_logit(model):
 
 
 @torch.no_grad()
+def test_training_scores_the_same_pairs_as_forward(model):
+    images, i, j = pictures(5), torch.tensor([1, 0, 1]), torch.tensor([2, 2, 0])
+    maps, expected = [stream.trunk(images) for stream in model.each_stream()], model(images[i], images[2 + j])
+    assert_near(model.match(maps, 2, (i, j)), expected)
+    assert_near(model.match(maps, 2)[3 * i + j], expected)
+
+
+def test_a_training_step_reads_no_value():
+    """On a GPU that would wait, and the step could not be a CUDA graph. The meta device has no values to read."""
+    model = PPMN(backbone="resnet18", pretrained=False, **FAST)
+    with torch.device("meta"):
+        objective = Objective(model.to("meta"), nn.Linear(512, 20), FastSettings(), torch.float32, matching=True)
+        objective(torch.empty(32, 3, 160, 80, dtype=torch.uint8), torch.empty(32, NOISE), torch.arange(16)).backward()
+    assert all(weight.grad is not None for weight in model.parameters() if weight.requires_grad)
+
+
+@torch.no_grad()
 def test_the_score_is_the_weighted_sum(small):
     a, b = pictures(4), pictures(3, 1)
     units = [F.normalize(small.embedding([small.streams["ctm"].trunk(x)])) for x in (a, b)]
@@ -144,7 +165,9 @@ def test_tiles_do_not_change_the_scores(small, monkeypatch):
     assert small.score_pairs(a, b, [], []).shape == (0,)
 
 
-def test_scoring_a_model_in_training_changes_nothing(small):
+@pytest.mark.parametrize("folded_from", [1, 100])
+def test_scoring_a_model_in_training_changes_nothing(small, monkeypatch, folded_from):
+    monkeypatch.setattr(frozen_module, "FOLDED_FROM", folded_from)
     expected = small.score(pictures(2), pictures(3))
     before = {key: x.clone() for key, x in small.train().state_dict().items()}
     assert torch.equal(small.score(pictures(2), pictures(3)), expected)
@@ -168,7 +191,7 @@ def test_back_ends_share_one_state_dict_and_one_gradient():
     grads = []
     for model in models:
         model(pictures(4), pictures(4, 1)).square().sum().backward()
-        assert set(last_backends().values()) == {model.backend}
+        assert {last_backends()[op] for op in TRAINING_OPS} == {model.backend}
         grads.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
     assert (grads[0] - grads[1]).norm() < 1e-2 * grads[1].norm()
 

@@ -47,6 +47,11 @@ def test_a_large_mean_does_not_cancel_the_variance(cpu_kernel):
     assert (ours(x, gain, shift) - plain(x.double(), gain.double(), shift.double())).abs().max() < 1e-3
 
 
+def test_a_norm_of_the_wrong_width_is_refused():
+    with pytest.raises(ValueError, match="has 4 channels"):
+        ours(torch.zeros(2, 16, 4, 4), torch.ones(4), torch.zeros(4))
+
+
 def test_it_is_a_proper_operator():
     x, gain, shift = (torch.randn(shape, requires_grad=True) for shape in ((2, 6, 4, 8), 8, 8))
     torch.library.opcheck(torch.ops.ppmn_fast.norm_pool, (x, gain, shift, 1e-5, 3, "cpp"))

@@ -1,5 +1,8 @@
+from collections import defaultdict
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -7,7 +10,8 @@ from torch import nn
 from ppmn_fast import PyramidConv2d, last_backends
 from ppmn_fast.functional import pyramid_conv2d
 from ppmn_fast.ops import spectral
-from ppmn_fast.ops.pyramid_conv2d import _kernel, convolve
+from ppmn_fast.ops.backends import kernels_of
+from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, _kernel, convolve
 from tests.checks import assert_as_accurate, plain_pyramid, value_and_grads
 
 # (images, channels, height, width), widths, rates, kernel size, sources
@@ -84,13 +88,45 @@ def test_auto_takes_a_large_map_only_if_every_branch_tiles(rates, backend, monke
 
 
 def test_weights_transformed_ahead_as_for_a_large_batch(cpu_kernel, dtype, monkeypatch):
-    monkeypatch.setattr("ppmn_fast._C.spectral.FEW_IMAGES", 0)
+    monkeypatch.setattr("ppmn_fast._C.spectral.FEW_IMAGES", defaultdict(int))
     assert_as_accurate(*problem(*SAMPLES["paper"], cpu_kernel, dtype, "spectral"), 4)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 40), st.integers(1, 70), st.integers(1, 13), st.integers(1, 13)),
+    layer=st.tuples(st.integers(1, 70), st.sampled_from([1, 3, 7]), st.integers(1, 3), st.integers(1, 3)),
+)
+def test_a_frozen_layer_with_any_stride(cpu_kernel, shape, layer):
+    width, size, rate, stride = layer
+    x, weight = torch.randn(shape), torch.randn(width, shape[1], size, size) / (size * shape[1] ** 0.5)
+    expected = F.conv2d(x, weight, None, stride, rate * (size // 2), rate)
+    ours = FrozenPyramid([weight], [None], [rate], False, torch.float32, "cpp", stride)(x)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("form", ["direct", "spectral", "tiled"])
+def test_a_frozen_pyramid_adds_a_shortcut_before_relu(kernel, dtype, form, monkeypatch):
+    monkeypatch.setattr(spectral, "pays", lambda *_: form == "spectral")
+    monkeypatch.setattr(
+        "ppmn_fast._C.winograd.pays", lambda b, _, kind, *__: (form, b.rate, kind) == ("tiled", 1, torch.float32)
+    )
+    _, plain, (x, *weights, first, second), addend = problem((3, 20, 10, 5), (24, 70), (2, 1), 3, 1, kernel, dtype)
+    addend, kept = addend.to(x), addend.to(x, copy=True)
+    expected = (plain(*(t.double() for t in (x, *weights, first, second))) + addend).relu()
+    ours = FrozenPyramid(weights, [first, second], (2, 1), True, dtype, kernel.backend)(x, addend)
+    assert (ours - expected).norm() < max(2 * torch.finfo(dtype).eps, 2e-6) * expected.norm()
+    assert torch.equal(addend, kept)
+
+
+def test_subnormal_numbers_count_as_zero_only_inside_the_kernels(cpu_kernel):
+    tiny = torch.full((1, 4, 3, 3), 1e-40)
+    assert not pyramid_conv2d(tiny, [torch.ones(4, 4, 3, 3)], None, [1], backend="cpp").any()
+    assert (tiny + tiny).all()
 
 
 def test_mixed_forms_in_several_tiles(kernel, monkeypatch):
     monkeypatch.setattr(spectral, "pays", lambda kernels, branch, *_: branch.rate != 2)
-    monkeypatch.setattr(spectral, "TILE_BYTES", 1 << 17)
+    monkeypatch.setattr(kernels_of(kernel.backend), "TILE_BYTES", 1 << 17)
     assert_as_accurate(*problem((7, 16, 10, 5), (32, 16, 16), (1, 2, 3), 3, 2, kernel), 4)
 
 

@@ -20,6 +20,7 @@ from ppmn_fast.training.settings import FastSettings, PaperSettings
 from ppmn_fast.training.validation import fit_log_odds, fit_mixture
 from tests.checks import python, same_weights
 
+GPUS = torch.cuda.device_count()
 QUICK = {"streams": "ctm", "steps": 6, "people": 4, "device": "cpu"}
 PAPER = {
     "recipe": "paper",
@@ -110,24 +111,23 @@ def test_a_killed_run_resumes_to_the_same_weights(people, dataset, tmp_path):
     assert same_weights(resumed, train(dataset, tmp_path / "whole", **QUICK | {"steps": 20}))
 
 
-def test_two_processes(people, dataset, tmp_path):
-    options = (
-        f"folder --data {people} --out {tmp_path / 'two'} --streams ctm --steps 30 --people 4 --device cpu".split()
-    )
+@pytest.mark.parametrize(("device", "count"), [("cpu", 2)] + [("cuda", min(GPUS, 2))] * (GPUS > 0))
+def test_several_processes(people, dataset, tmp_path, device, count):
+    options = f"folder --data {people} --out {tmp_path / 'two'} --streams ctm --steps 30 --people 4 --device {device}"
     result = python(
         "-m",
         "torch.distributed.run",
         "--standalone",
         "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
+        f"--nproc-per-node={count}",
         "-m",
         "ppmn_fast",
         "train",
-        *options,
+        *options.split(),
     )
     assert result.returncode == 0, result.stderr[-2000:]
     assert result.stdout.count("training people") == 1
-    assert RunFolder(tmp_path / "two").read_settings()["facts"]["processes"] == 2
+    assert RunFolder(tmp_path / "two").read_settings()["facts"]["processes"] == count
     assert evaluate(load(tmp_path / "two"), dataset)["rank1"] > 40
 
 
@@ -230,7 +230,10 @@ def test_an_untrained_matcher_has_no_say(dataset, tmp_path):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("settings", [QUICK | {"steps": 16, "streams": "sc,ctm"}, PAPER], ids=["fast", "paper"])
+@pytest.mark.parametrize(
+    "settings", [QUICK | {"steps": 16, "people": 16, "streams": "sc,ctm"}, PAPER], ids=["fast", "paper"]
+)
+@pytest.mark.filterwarnings("error:.*CUDA graph")
 def test_a_cuda_graph_gives_the_losses_of_plain_steps(dataset, tmp_path, monkeypatch, settings):
     monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
     settings = settings | {"backbone": "resnet18", "device": "cuda", "precision": "fp32"}

@@ -49,9 +49,10 @@ def launches(monkeypatch, dtype, images):
 
     monkeypatch.setattr(triton.runtime.jit.JITFunction, "run", note)
     kernels, maps = kernels_of("triton"), tensor(images, 10, 5, 1024)
-    for algorithm, rates in [("direct", (1, 2, 3)), ("spectral", (1,))][: 1 + (dtype != torch.float32)]:
+    for algorithm, rates in [("direct", (1, 2, 3)), ("spectral", (1, 2))][: 1 + (dtype != torch.float32)]:
         pyramid = Convolution(kernels, [tensor(256, 2048, 3, 3) for _ in rates], rates, dtype, algorithm)
         out = pyramid.forward([maps, maps], tensor(pyramid.outputs, dtype=torch.float32), True)
+        pyramid.forward([maps, maps], None, True, addend=out)
         pyramid.backward(
             out, [maps, maps], tensor(images, 10, 5, 2048), tensor(pyramid.outputs, 9, 2048, dtype=torch.float32)
         )

@@ -1,6 +1,7 @@
 """Loads the build of csrc/ that suits this processor, and describes tensors to it."""
 
 import importlib
+import math
 import os
 from functools import cache
 from types import ModuleType
@@ -22,7 +23,10 @@ def build(name: str) -> ModuleType:
 
 @cache
 def cpu_features() -> frozenset[str]:
-    return frozenset(build("portable").cpu_features())
+    try:
+        return frozenset(build("portable").cpu_features())
+    except ImportError:  # `missing` gives the remedy, and the reference still runs
+        return frozenset()
 
 
 def instruction_sets() -> list[str]:
@@ -66,8 +70,13 @@ def address(tensor: Tensor | None) -> int:
 
 
 def maps(tensor: Tensor | None) -> tuple[int, ...]:
-    """The C++ `Maps` of an [images, positions, channels] tensor with adjacent channels."""
-    return (0,) * 6 if tensor is None else (tensor.data_ptr(), *tensor.shape, *tensor.stride()[:2])
+    """The C++ `Maps` of [images, positions, channels] or [images, H, W, channels], with adjacent channels."""
+    if tensor is None:
+        return (0,) * 6
+    (images, *sides, channels), strides = tensor.shape, tensor.stride()
+    positions = math.prod(sides)
+    # The stride of an axis of length 1 means nothing.
+    return tensor.data_ptr(), images, positions, channels, strides[0], strides[-2 if sides[-1] > 1 else 1]
 
 
 def described(pairs: Pairs) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ppmn_fast._C.library import address, empty, launch
+from ppmn_fast.kernels.geometry import Region
 
 PANEL = 64
 
@@ -22,17 +23,18 @@ class Walk(NamedTuple):
 
 
 class Term(NamedTuple):
-    """`depth` words of each row of a source, from `offset` on, times the packed matrix at `weights`."""
+    """`depth` words of a source's rows within `reach`, from `offset` on, times the packed matrix at `weights`."""
 
     source: int
     offset: int
     depth: int
     weights: int
     panel_words: int
+    reach: Region = Region(0, 0, 1 << 30, 1 << 30)
 
 
 class Job(NamedTuple):
-    """A [rows, columns] sum of terms. Its rows sweep a `height` x `width` rectangle of each image."""
+    """A [rows, columns] sum of terms, of which one reaches every row. Rows sweep `height` x `width` in each image."""
 
     rows: int
     columns: int
@@ -49,21 +51,28 @@ class Plan:
 
     def __init__(self, jobs: Iterable[Job], step: int = 1) -> None:
         table: list[tuple[int, ...]] = []
-        terms: list[Term] = []
+        terms: list[tuple[int, ...]] = []
         for job in sorted(jobs, key=lambda job: -job.rows * sum(term.depth for term in job.terms)):
-            span = len(terms), len(terms) + len(job.terms)
+            real = [term for term in job.terms if term.depth and term.reach.area]
+            span = len(terms), len(terms) + len(real)
             table.append((job.rows, job.height, job.width, job.columns, job.bias, *span, *job.source, *job.target))
-            terms += job.terms
+            widest_first = sorted(real, key=lambda term: (-term.reach.area, term.reach))
+            terms += [(*term[:-1], *term.reach) for term in widest_first]
         self.jobs, self.terms, self.step = np.array(table, np.int64), np.array(terms, np.int64), step
+        self.tables = self.jobs.ctypes.data, len(self.jobs), self.terms.ctypes.data
 
     def run(
-        self, sources: Sequence[Tensor], packed: Tensor, out: Tensor, bias: Tensor | None = None, relu: bool = False
-    ) -> Tensor:
-        tables = self.jobs.ctypes.data, len(self.jobs), self.terms.ctypes.data
+        self,
+        sources: Sequence[Tensor],
+        packed: Tensor,
+        out: Tensor,
+        bias: Tensor | None = None,
+        relu: bool = False,
+        addend: Tensor | None = None,
+    ) -> None:
         operands = [source.data_ptr() for source in sources], self.step, packed.data_ptr()
-        result = out.data_ptr(), out.dtype == torch.float32
-        launch("sum_products", packed.dtype, *tables, *operands, address(bias), relu, *result)
-        return out
+        result = address(bias), relu, address(addend), out.data_ptr(), out.dtype == torch.float32
+        launch("sum_products", packed.dtype, *self.tables, *operands, *result)
 
 
 def words(count: int, dtype: torch.dtype) -> int:

@@ -1,27 +1,25 @@
 """The direct convolution and its gradients on the CPU. Maps are contiguous [N, H, W, C]."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ppmn_fast._C.products import PANEL, Job, Plan, Term, Walk, pack_batch, packed_words, panels, words
-from ppmn_fast.kernels.geometry import Branch, Region, regions
+from ppmn_fast.kernels.geometry import Branch, strided
 
 Branches = tuple[Branch, ...]
 
 
-def _region_job(
-    region: Region, shape: torch.Size, source_words: int, outputs: int, start: int, columns: int, terms: list[Term]
-) -> Job:
+def _map_job(shape: torch.Size, stride: int, depth: int, outputs: int, channels: slice, terms: list[Term]) -> Job:
+    """Fills some of the `outputs` channels at each position, from maps of `depth` words at each of theirs."""
     images, height, width, _ = shape
-
-    def walk(size: int, offset: int) -> Walk:
-        return Walk((region.top * width + region.left) * size + offset, height * width * size, width * size, size)
-
-    source, target = walk(source_words, 0), walk(outputs, start)
-    return Job(images * region.area, columns, source, target, terms, region.height, region.width, start)
+    rows, columns = strided(height, stride), strided(width, stride)
+    source = Walk(0, height * width * depth, stride * width * depth, stride * depth)
+    target = Walk(channels.start, rows * columns * outputs, columns * outputs, outputs)
+    count = channels.stop - channels.start
+    return Job(images * rows * columns, count, source, target, terms, rows, columns, channels.start)
 
 
 @lru_cache(maxsize=256)
@@ -30,19 +28,19 @@ def _forward_plan(shape: torch.Size, sources: int, branches: Branches, outputs: 
     depth, first, jobs = words(channels, dtype), 0, []
     for branch in branches:
         tap_words = packed_words(sources * channels, branch.width, dtype)
-        for region in regions([branch], height, width):
-            terms = [
-                Term(
-                    source,
-                    (tap.dy * width + tap.dx) * depth,
-                    depth,
-                    first + tap.number * tap_words + source * depth * PANEL,
-                    sources * depth * PANEL,
-                )
-                for tap in branch.taps_inside(region, height, width)
-                for source in range(sources)
-            ]
-            jobs.append(_region_job(region, shape, depth, outputs, branch.start, branch.width, terms))
+        terms = [
+            Term(
+                source,
+                (tap.dy * width + tap.dx) * depth,
+                depth,
+                first + tap.number * tap_words + source * depth * PANEL,
+                sources * depth * PANEL,
+                tap.reach(height, width, branch.stride),
+            )
+            for tap in branch.taps()
+            for source in range(sources)
+        ]
+        jobs.append(_map_job(shape, branch.stride, depth, outputs, branch.channels, terms))
         first += branch.size**2 * tap_words
     return Plan(jobs)
 
@@ -50,19 +48,15 @@ def _forward_plan(shape: torch.Size, sources: int, branches: Branches, outputs: 
 @lru_cache(maxsize=256)
 def _input_grad_plan(shape: torch.Size, branches: Branches, channels: int, dtype: torch.dtype) -> Plan:
     _, height, width, outputs = shape
-    position_words = words(outputs, dtype)
-
-    def terms(region: Region) -> Iterator[Term]:
-        end = 0
-        for branch in branches:
-            depth, tap_words = words(branch.width, dtype), packed_words(branch.width, channels, dtype)
-            end += branch.size**2 * tap_words
-            for tap in branch.taps_inside(region, height, width):
-                offset = (tap.dy * width + tap.dx) * position_words + words(branch.start, dtype)
-                yield Term(0, offset, depth, end - (tap.number + 1) * tap_words, depth * PANEL)  # the opposite tap
-
-    cuts = regions(branches, height, width)
-    return Plan(_region_job(region, shape, position_words, channels, 0, channels, [*terms(region)]) for region in cuts)
+    position_words, end, terms = words(outputs, dtype), 0, []
+    for branch in branches:
+        depth, tap_words = words(branch.width, dtype), packed_words(branch.width, channels, dtype)
+        end += branch.size**2 * tap_words
+        for tap in branch.taps():
+            offset = (tap.dy * width + tap.dx) * position_words + words(branch.start, dtype)
+            opposite = end - (tap.number + 1) * tap_words
+            terms.append(Term(0, offset, depth, opposite, depth * PANEL, tap.reach(height, width)))
+    return Plan([_map_job(shape, 1, position_words, channels, slice(0, channels), terms)])
 
 
 @lru_cache(maxsize=256)
@@ -84,10 +78,16 @@ def _weight_grad_plan(shape: torch.Size, sources: int, branch: Branch, dtype: to
 
 
 def convolve(
-    sources: Sequence[Tensor], packed: Tensor, branches: Branches, bias: Tensor | None, relu: bool, out: Tensor
+    sources: Sequence[Tensor],
+    packed: Tensor,
+    branches: Branches,
+    out: Tensor,
+    bias: Tensor | None,
+    relu: bool,
+    addend: Tensor | None,
 ) -> None:
     plan = _forward_plan(sources[0].shape, len(sources), branches, out.shape[3], packed.dtype)
-    plan.run(sources, packed, out, bias, relu)
+    plan.run(sources, packed, out, bias, relu, addend)
 
 
 def input_grad(grad: Tensor, packed: Tensor, branches: Branches, out: Tensor) -> None:

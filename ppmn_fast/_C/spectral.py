@@ -13,7 +13,8 @@ from ppmn_fast._C.products import PANEL, Job, Plan, Term, Walk, pack_batch, pack
 from ppmn_fast.kernels.geometry import Pairs, Pooling
 from ppmn_fast.kernels.spectrum import Transform, cost
 
-FEW_IMAGES = 192  # do not repay writing the weights' spectrum to memory
+TILE_BYTES = 80 << 20  # for a tile's input and output spectra together
+FEW_IMAGES = {torch.float32: 2048, torch.bfloat16: 256}  # do not repay writing the weights' spectrum to memory
 
 
 def spectral_cost(
@@ -21,7 +22,7 @@ def spectral_cost(
 ) -> float:
     """Time for each image, in units of one tap of the direct form. The constants are fitted to measurements."""
     products, transform = cost(height, width, rate)
-    weights = 6 if reused else 80 if half else 34
+    weights = 12 if reused else 80 if half else 26
     return products * (1 + weights / images) + (9 if half else 5) * transform * sum(1 / size for size in sizes)
 
 
@@ -43,11 +44,15 @@ def _launch(kernel: str, dtype: torch.dtype, matrix: Transform, *arguments: obje
 
 
 def transform(
-    matrix: Transform, x: Tensor, out: Tensor, bias: Tensor | None = None, relu: bool = False, accumulate: bool = False
+    matrix: Transform,
+    x: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    relu: bool = False,
+    addend: Tensor | None = None,
 ) -> None:
-    _launch(
-        "transform", x.dtype, matrix, maps(x), maps(out), address(bias), relu, accumulate, out.dtype == torch.float32
-    )
+    finish = address(bias), relu, address(addend), out.dtype == torch.float32
+    _launch("transform", x.dtype, matrix, maps(x), maps(out), *finish)
 
 
 def transform_pairs(matrix: Transform, pairs: Pairs, out: Tensor) -> None:
@@ -86,7 +91,7 @@ def weight_spectrum(
     """The weights for `multiply`, on `images` in all."""
     # The transform mixes taps and nothing else, so it can run on weights that are already packed.
     taps = pack_weights([weight], dtype, transposed).view(9, -1)
-    if images <= FEW_IMAGES:
+    if images <= FEW_IMAGES[dtype]:
         return Taps(taps, matrix)
     out = empty(taps, matrix.rows, taps.shape[1])
     run = np.gcd(taps.shape[1], 2048).item()

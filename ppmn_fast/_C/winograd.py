@@ -24,7 +24,7 @@ def _tiles(height: int, width: int) -> int:
 def suits(branch: Branch, height: int, width: int, channels: int, dtype: torch.dtype) -> bool:
     """Small maps have a cheaper form, and bfloat16 is too coarse for this one."""
     large = min(height, width) > 6 and height * width > 100 and min(channels, branch.width) >= 32
-    return large and (branch.size, branch.rate, dtype) == (3, 1, torch.float32)
+    return large and (branch.size, branch.rate, branch.stride, dtype) == (3, 1, 1, torch.float32)
 
 
 def pays(branch: Branch, shape: tuple[int, int, int, int], dtype: torch.dtype, reused: bool) -> bool:
@@ -40,10 +40,10 @@ def weights(weight: Tensor, transposed: bool = False) -> Tensor:
 
 
 def convolve(
-    x: Tensor, packed: Tensor, out: Tensor, bias: Tensor | None = None, relu: bool = False, accumulate: bool = False
+    x: Tensor, packed: Tensor, out: Tensor, bias: Tensor | None = None, relu: bool = False, addend: Tensor | None = None
 ) -> None:
-    source, target = maps(x.flatten(1, 2)), maps(out.flatten(1, 2))
-    native().winograd_convolve(source, x.shape[2], address(packed), address(bias), relu, accumulate, target, threads())
+    finish = address(bias), relu, address(addend)
+    native().winograd_convolve(maps(x), x.shape[2], address(packed), *finish, maps(out), threads())
 
 
 def weight_grad(grad: Tensor, x: Tensor, out: Tensor) -> None:
@@ -53,8 +53,6 @@ def weight_grad(grad: Tensor, x: Tensor, out: Tensor) -> None:
     # Shares give each thread a task. They do not follow the thread count, so the bits do not either.
     shares = max(min(16 // (rows * columns), images * _tiles(height, width) // 128), 1)
     sums = empty(x, shares, rows, columns, PRODUCTS, PANEL * PANEL)
-    native().winograd_correlate(
-        maps(grad.flatten(1, 2)), maps(x.flatten(1, 2)), width, shares, address(sums), threads()
-    )
+    native().winograd_correlate(maps(grad), maps(x), width, shares, address(sums), threads())
     taps = (_TO_TAPS @ sums.sum(0)).unflatten(3, (PANEL, PANEL)).permute(0, 3, 2, 1, 4)
     out.copy_(taps.reshape(rows * PANEL, 9, -1)[:outputs, :, :channels])

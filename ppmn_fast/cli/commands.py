@@ -30,6 +30,8 @@ def run(command: str, device: str | None = None, backend: str = "auto", **option
         options.pop("seed", None)  # the others draw nothing at random
     if command in ("evaluate", "index", "search", "compare"):
         options["dtype"] = pick_dtype(place.device, options.pop("precision", "auto"))
+    if options.get("shortlist") == 0:
+        options["shortlist"] = None
     return COMMANDS[command](place, **options) or 0
 
 
@@ -39,15 +41,16 @@ def demo(place: Place, out: str = "ppmn-demo", seed: int = 0) -> None:
     run_demo(Path(out), place.device, place.backend, seed)
 
 
-def info(place: Place) -> None:
-    from ppmn_fast.cli.info import describe
+def info(place: Place) -> int:
+    from ppmn_fast.cli.info import FAILS, describe
 
-    print("\n".join(describe(place.device)))
+    print(text := "\n".join(describe(place.device)))
+    return int(FAILS in text)
 
 
 def train(place: Place, dataset: str, data: str, out: str, split: int | None = None, **options: Any) -> None:
     from ppmn_fast.training.folder import RunFolder
-    from ppmn_fast.training.run import rank
+    from ppmn_fast.training.processes import rank
 
     folder = RunFolder(out)
     if split is None:
@@ -110,8 +113,6 @@ def search(
     from ppmn_fast.retrieval.drawing import draw_matches
 
     _check_picture_name(picture, probes)
-    if options.get("shortlist") == 0:
-        options["shortlist"] = None
     results = ppmn_fast.Index(index, *place, dtype).search(probes, **options)
     if as_json:
         print(

@@ -8,7 +8,9 @@ import torch
 
 from ppmn_fast._C import library
 from ppmn_fast.devices import pick_dtype
-from ppmn_fast.ops.backends import OPS, missing, obstacle, trial_failure
+from ppmn_fast.ops.backends import KERNELS, OPS, missing, obstacle, trial_failure
+
+FAILS = "FAILS"
 
 
 def describe(device: torch.device) -> Iterator[str]:
@@ -17,7 +19,7 @@ def describe(device: torch.device) -> Iterator[str]:
     build = "" if missing("cpp") else f", the {library.instruction_set()} build"
     yield f"{torch.get_num_threads()} CPU threads{build}; {gpu}; commands compute in {pick_dtype(device)}"
     yield "reference  works: every op, in plain PyTorch"
-    for backend in ("cpp", "triton", "cupy"):
+    for backend in KERNELS:
         place = torch.device("cpu") if backend == "cpp" else device
         dtype = pick_dtype(place) if place.type == "cuda" else torch.float32
         ops = [name for name, op in OPS.items() if backend in op.backends]
@@ -26,4 +28,4 @@ def describe(device: torch.device) -> Iterator[str]:
             continue
         for op in ops:
             failure = trial_failure(op, backend, place, dtype)
-            yield f"{backend:10} " + (f"FAILS: {op}: {failure}" if failure else f"works: {op}")
+            yield f"{backend:10} " + (f"{FAILS}: {op}: {failure}" if failure else f"works: {op}")

@@ -31,20 +31,21 @@ def _add_training(command: Parser) -> None:
         "--resume", action="store_true", help="go on from the last checkpoint, with the run's settings"
     )
     command.add_argument("--checkpoint-seconds", type=float, metavar="S", help="between checkpoints (default: 45)")
-    added = {"seed"}
+    added: dict[str, argparse.Action] = {}
     for title, settings in [
         ("either recipe", Settings),
         *((f"the {name} recipe", kind) for name, kind in RECIPES.items()),
     ]:
         group = command.add_argument_group(f"settings of {title}")
-        for one in (one for one in fields(settings) if one.name not in added):
+        for one in (one for one in fields(settings) if one.name in settings.__annotations__ and one.name != "seed"):
             kind, choices = one.metadata["type"], one.metadata["choices"] or None
             meaning = one.metadata["help"] + f" (default: {one.default})" * (one.default is not None)
             metavar = None if choices else {int: "N", float: "X", str: "NAME"}[kind]
-            group.add_argument(
-                f"--{one.name.replace('_', '-')}", type=kind, choices=choices, metavar=metavar, help=meaning
-            )
-            added.add(one.name)
+            if one.name in added:
+                added[one.name].help = f"{added[one.name].help}; in {title}, {meaning}"
+                continue
+            flag = f"--{one.name.replace('_', '-')}"
+            added[one.name] = group.add_argument(flag, type=kind, choices=choices, metavar=metavar, help=meaning)
 
 
 def parser() -> Parser:
@@ -81,7 +82,7 @@ def parser() -> Parser:
     evaluate.add_argument("--split", type=int, metavar="K", help="(default: the one that the model was trained on)")
     evaluate.add_argument("--by", choices=["both", "matcher", "embedding"], help="which part scores (default: both)")
     evaluate.add_argument(
-        "--shortlist", type=int, metavar="K", help="match only the K nearest by embedding, as search does"
+        "--shortlist", type=int, metavar="K", help="match only the K nearest by embedding, as search does; 0 is all"
     )
 
     reproduce = command("reproduce", "train and test over the splits, beside the paper's figures")

@@ -12,7 +12,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from ppmn_fast.data.pictures import PictureError, decode_each
-from ppmn_fast.files import file_stamp, replacing, write_json
+from ppmn_fast.files import file_stamp, remove_leftovers, replacing, write_json
 from ppmn_fast.picture_size import HEIGHT, WIDTH
 
 VERSION = 1
@@ -44,8 +44,7 @@ def decoded(owner: str, files: Sequence[Path], sources: Sequence[Any], read: Cal
         whole = notes.exists() and pixels.exists() and pixels.stat().st_size == np.prod(shape)
         if not whole or json.loads(notes.read_text())["state"] != state:
             notes.unlink(missing_ok=True)
-            for leftover in folder.glob(f".*.{pixels.name}"):
-                leftover.unlink()
+            remove_leftovers(pixels)
             write_json(notes, {"state": state, **_decode_into(pixels, sources, read)})
         known = json.loads(notes.read_text())
         images = np.memmap(pixels, np.uint8, "r", shape=shape)

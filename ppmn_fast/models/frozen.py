@@ -15,7 +15,7 @@ from ppmn_fast.models.encoding import SIDES, Encoding, Pictures, check_pictures
 from ppmn_fast.models.folding import folded_network
 from ppmn_fast.models.parts import EMBEDDING, stripes, unit
 from ppmn_fast.models.trunks import Trunk
-from ppmn_fast.nn.pyramid_matching import checked_indices, unit_positions
+from ppmn_fast.nn.pyramid_matching import FrozenProjection, checked_indices
 from ppmn_fast.ops.backends import share
 from ppmn_fast.ops.conventions import working_dtype
 from ppmn_fast.ops.fuse_pairs import Chosen, FrozenFusion
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 PARTS = ("both", "matcher", "embedding")
 ENCODING_BYTES = 128 << 20  # of gallery maps held at once; probes get half of it
 TILE_BYTES = 96 << 20  # of pooled pair maps
+FOLDED_FROM = 128  # pictures, which repay tracing and copying the trunks
 MANY = 1 << 30
 Layer = Callable[[Tensor], Tensor]
 
@@ -38,7 +39,7 @@ def _dense(weight: Tensor, bias: Tensor | None, relu: bool, dtype: torch.dtype, 
 
 
 def _snapshot(trunk: Trunk, dtype: torch.dtype) -> Layer:
-    net = folded_network(trunk.net, dtype)
+    net = folded_network(trunk.net, dtype, trunk.backend)
     return partial(copy.deepcopy(trunk, {id(trunk.net): net}).eval().through, net, dtype=dtype)
 
 
@@ -83,31 +84,25 @@ class _Matcher:
 class FrozenPPMN:
     """A model's `encode` and `score`, from weights that are folded and transformed once.
 
-    A snapshot is not affected by later changes to the model. The model's own methods use a passing one that
-    prepares only what their call needs.
+    A snapshot is not affected by later changes to the model. The model's own methods use a passing one, which
+    prepares only what pays for the `job` of pictures that they were given.
     """
 
-    def __init__(self, model: "PPMN", dtype: torch.dtype | None = None, snapshot: bool = True) -> None:
+    def __init__(self, model: "PPMN", dtype: torch.dtype | None = None, job: Sequence[Pictures] | None = None) -> None:
         self.device, self.dtype = model.score_weights.device, dtype or working_dtype(model.score_weights)
         self.weights: list[float] = model.score_weights.tolist()
         self.has_embedding = model.embedding is not None
-        self.channels = [stream.matching.fuse.in_channels for stream in model.each_stream()]
+        self.channels = model.projected_channels()
         self.bytes_per_side = sum(self.channels) * MAP_HEIGHT * MAP_WIDTH * self.dtype.itemsize
-        self.batch = 256 if self.device.type == "cuda" else 64  # pictures encoded at once
+        self.batch = 256 if self.device.type == "cuda" else 128  # pictures encoded at once
         self._model, self._backend = model, share(model.backend, "pyramid_conv2d")
-        self._unit = model.each_stream()[0].matching.unit
-        self._projections: dict[str, list[FrozenPyramid]] = {}
+        self._projections: dict[tuple[str, ...], list[FrozenProjection]] = {}
         self._matcher: _Matcher | None = None
         with self._inference():
-            self._trunks = [
-                (_snapshot if snapshot else _live)(stream.trunk, self.dtype) for stream in model.each_stream()
-            ]
-            if snapshot:
-                _ = (
-                    self._embed,
-                    self._matcher_for(MANY),
-                    [self._projections_for(side) for side in (["probe"] if self._unit else SIDES)],
-                )
+            folds = job is None or sum(x.shape[:1].numel() for x in job if isinstance(x, Tensor)) >= FOLDED_FROM
+            self._trunks = [(_snapshot if folds else _live)(stream.trunk, self.dtype) for stream in model.each_stream()]
+            if job is None:
+                _ = self._embed, self._matcher_for(MANY), self._projections_for(SIDES)
                 del self._model
 
     @contextmanager
@@ -119,14 +114,18 @@ class FrozenPPMN:
     def _embed(self) -> Callable[[Sequence[Tensor]], Tensor] | None:
         if (head := self._model.embedding) is None:
             return None
-        dense, parts = _dense(*head.folded(), False, self.dtype, self._backend), len(head.inputs)
-        return lambda maps: unit(dense(stripes(maps)), parts)
+        layers, sizes = [_dense(*part, False, self.dtype, self._backend) for part in head.folded()], head.inputs
+        return lambda maps: unit(
+            torch.cat([f(x) for f, x in zip(layers, stripes(maps).split(sizes, 1))], 1), len(sizes)
+        )
 
-    def _projections_for(self, side: str) -> list[FrozenPyramid]:
-        if side not in self._projections:
-            sides = [stream.matching.folded_side(SIDES.index(side)) for stream in self._model.each_stream()]
-            self._projections[side] = [FrozenPyramid(*one, False, self.dtype, self._backend) for one in sides]
-        return self._projections[side]
+    def _projections_for(self, sides: Sequence[str]) -> list[FrozenProjection]:
+        """Each stream's. Those for both sides serve either."""
+        key = next((key for key in self._projections if set(sides) <= set(key)), tuple(sides))
+        if key not in self._projections:
+            heads = (stream.matching for stream in self._model.each_stream())
+            self._projections[key] = [FrozenProjection(head, [*map(SIDES.index, key)], self.dtype) for head in heads]
+        return self._projections[key]
 
     def _matcher_for(self, total: int) -> _Matcher:
         if self._matcher is None:
@@ -134,13 +133,8 @@ class FrozenPPMN:
         return self._matcher
 
     def _projected(self, maps: Sequence[Tensor], sides: Sequence[str]) -> dict[str, tuple[Tensor, ...]]:
-        def project(side: str) -> tuple[Tensor, ...]:
-            return tuple(layer(x) for layer, x in zip(self._projections_for(side), maps))
-
-        if not self._unit or not sides:
-            return {side: project(side) for side in sides}
-        probe = tuple(map(unit_positions, project("probe")))
-        return {side: probe if side == "probe" else tuple(-x for x in probe) for side in sides}
+        streams = zip(self._projections_for(sides), maps) if sides else ()
+        return dict(zip(sides, zip(*(project(x, [*map(SIDES.index, sides)]) for project, x in streams))))
 
     def encode_batch(self, images: Tensor, sides: Sequence[str]) -> Encoding:
         """`encode` with no checks and no batching, which is the part that can be traced."""

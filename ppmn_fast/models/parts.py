@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ppmn_fast.kernels.geometry import Pooling
+from ppmn_fast.kernels.geometry import Pooling, spans
 from ppmn_fast.models.trunks import Trunk
-from ppmn_fast.nn.layers import Linear, folded, initialise_for_relu
+from ppmn_fast.nn.layers import folded, initialise_for_relu
 from ppmn_fast.nn.pyramid_matching import PyramidMatching
 from ppmn_fast.picture_size import MAP_HEIGHT, MAP_WIDTH
 
@@ -44,9 +44,8 @@ class Stream(nn.Module):
         )
         self.pooling = Pooling.of(MAP_HEIGHT, MAP_WIDTH, self.matching.pool)
         self.flatten = row_means if refined else flat
-        self.fc6 = Linear(
-            (self.pooling.rows if refined else self.pooling.cells) * self.matching.fuse.out_channels, HIDDEN, backend
-        )
+        positions = self.pooling.rows if refined else self.pooling.cells
+        self.fc6 = nn.Linear(positions * self.matching.fuse.out_channels, HIDDEN)
         if not norm:
             initialise_for_relu([*self.matching.modules(), self.fc6])
         # A pair that starts as a difference of its maps skips the long plateau of a random start.
@@ -54,27 +53,33 @@ class Stream(nn.Module):
             for_a, for_b = weight.detach().chunk(2, 1)
             for_b.copy_(-for_a)
 
+    def features(self, fused: Tensor) -> Tensor:
+        """What the classifier reads of the head's output."""
+        return self.fc6(self.flatten(fused)).relu_()
+
 
 class Classifier(nn.Module):
     """From the streams' fc6 outputs to two logits; class 1 is "same person"."""
 
-    def __init__(self, streams: int, dropout: float, backend: str) -> None:
+    def __init__(self, streams: int, dropout: float) -> None:
         super().__init__()
-        sizes = [streams * HIDDEN] + [HIDDEN] * min(streams, 2)
-        self.hidden = nn.ModuleList(Linear(inputs, outputs, backend) for inputs, outputs in pairwise(sizes))
+        sizes = [streams * HIDDEN] + [HIDDEN] * streams
+        self.hidden = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
         self.dropout, self.out = nn.Dropout(dropout), nn.Linear(HIDDEN, 2)
         initialise_for_relu(self.hidden)
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         x = torch.cat(list(features), 1)
         for layer in self.hidden:
-            x = layer(self.dropout(x), relu=True)
+            x = layer(self.dropout(x)).relu_()
         return self.out(self.dropout(x))
 
 
 def stripes(maps: Sequence[Tensor]) -> Tensor:
     """Each map's means over horizontal stripes, joined."""
-    return torch.cat([x.permute(0, 2, 3, 1).unflatten(1, (STRIPES, -1)).mean((2, 3)).flatten(1) for x in maps], 1)
+    return torch.cat(
+        [x.permute(0, 2, 3, 1).flatten(1, 2).unflatten(1, (STRIPES, -1)).mean(2).flatten(1) for x in maps], 1
+    )
 
 
 class Embedding(nn.Module):
@@ -90,8 +95,10 @@ class Embedding(nn.Module):
         parts = zip(stripes(maps).split(self.inputs, 1), self.linear.weight.split(self.inputs, 1))
         return self.norm(torch.cat([F.linear(x, weight) for x, weight in parts], 1))
 
-    def folded(self) -> tuple[Tensor, Tensor | None]:
-        return folded(torch.block_diag(*self.linear.weight.split(self.inputs, 1)), None, self.norm)
+    def folded(self) -> list[tuple[Tensor, Tensor | None]]:
+        """Each part's weight and bias in evaluation mode."""
+        parts = zip(self.linear.weight.split(self.inputs, 1), spans(EMBEDDING, len(self.linear.weight)))
+        return [folded(weight, None, self.norm, outputs) for weight, outputs in parts]
 
 
 def unit_parts(embeddings: Tensor, parts: int) -> Tensor:

@@ -82,7 +82,7 @@ class PPMN(nn.Module):
                 else ColorTextureTrunk(radius, norm, refined, mirror, backend)
             )
             self.streams[name] = Stream(trunk, head, rates, norm, tied, bool(refined), products)
-        self.classifier = Classifier(len(names), dropout, products)
+        self.classifier = Classifier(len(names), dropout)
         channels = [stream.trunk.channels for stream in self.each_stream()]
         self.embedding = Embedding(channels, refined) if embedding else None
         self.register_buffer("score_weights", torch.tensor([1.0, 0.0, 0.0]))
@@ -90,6 +90,9 @@ class PPMN(nn.Module):
 
     def each_stream(self) -> list[Stream]:
         return [stream for stream in self.streams.values() if isinstance(stream, Stream)]
+
+    def projected_channels(self) -> list[int]:
+        return [stream.matching.fuse.in_channels for stream in self.each_stream()]
 
     def forward(self, images_a: Tensor, images_b: Tensor) -> Tensor:
         """Logits [N, 2] of the pairs (images_a[n], images_b[n]); class 1 is "same person"."""
@@ -104,7 +107,7 @@ class PPMN(nn.Module):
         images, features = torch.cat([images_a, images_b]), []
         for stream in self.each_stream():
             a, b = stream.trunk(images).split([images_a.shape[0]] * 2)
-            features.append(stream.fc6(stream.flatten(stream.matching(a, b)), relu=True))
+            features.append(stream.features(stream.matching(a, b)))
         return self.classifier(features)
 
     def match(self, maps: Sequence[Tensor], probes: int, chosen: Chosen = None) -> Tensor:
@@ -112,26 +115,22 @@ class PPMN(nn.Module):
 
         `chosen` is (probe indices, gallery indices). Without it, all pairs come probe by probe.
         """
-        features = []
-        for stream, x in zip(self.each_stream(), maps):
-            a, b = x.split([probes, x.shape[0] - probes])
-            fused = stream.matching.pairs(a, b, *chosen) if chosen else stream.matching.all_pairs(a, b).flatten(0, 1)
-            features.append(stream.fc6(stream.flatten(fused), relu=True))
-        return self.classifier(features)
+        streams = zip(self.each_stream(), maps)
+        return self.classifier([stream.features(stream.matching.among(x, probes, chosen)) for stream, x in streams])
 
     def encode(self, images: Tensor, side: str = "both") -> Encoding:
         """What `score` needs of each picture, in evaluation mode. See FrozenPPMN.encode."""
-        return FrozenPPMN(self, snapshot=False).encode(images, side)
+        return FrozenPPMN(self, job=[images]).encode(images, side)
 
     def score(self, probes: Pictures, gallery: Pictures, by: str = "both") -> Tensor:
         """Log-odds [Q, G], in evaluation mode and bounded memory. See FrozenPPMN.score."""
-        return FrozenPPMN(self, snapshot=False).score(probes, gallery, by)
+        return FrozenPPMN(self, job=[probes, gallery]).score(probes, gallery, by)
 
     def score_pairs(
         self, probes: Pictures, gallery: Pictures, probe_indices: Any, gallery_indices: Any, by: str = "both"
     ) -> Tensor:
         """Log-odds [N] of chosen pairs. See FrozenPPMN.score_pairs."""
-        return FrozenPPMN(self, snapshot=False).score_pairs(probes, gallery, probe_indices, gallery_indices, by)
+        return FrozenPPMN(self, job=[probes, gallery]).score_pairs(probes, gallery, probe_indices, gallery_indices, by)
 
     def freeze(self, dtype: torch.dtype | None = None) -> FrozenPPMN:
         """A snapshot for inference, its weights folded and transformed once. By default dtype follows autocast."""

@@ -29,9 +29,9 @@ class Trunk(nn.Module):
     channels: int
     net: nn.Module
 
-    def __init__(self, mirror: bool) -> None:
+    def __init__(self, mirror: bool, backend: str) -> None:
         super().__init__()
-        self.mirror = mirror
+        self.mirror, self.backend = mirror, backend
 
     def inputs(self, images: Tensor, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
@@ -57,7 +57,7 @@ class SemanticTrunk(Trunk):
     shift: Tensor
 
     def __init__(self, backbone: str, pretrained: bool | PathLike, shallow: bool, mirror: bool, backend: str) -> None:
-        super().__init__(mirror)
+        super().__init__(mirror, backend)
         self.net, self.channels, mean, std = backbones.build(backbone, pretrained, shallow)
         self.register_buffer("scale", (1 / (255 * torch.tensor(std))).view(3, 1, 1))
         self.register_buffer("shift", (-torch.tensor(mean) / torch.tensor(std)).view(3, 1, 1))
@@ -97,7 +97,9 @@ class SemanticTrunk(Trunk):
         front = dict(takewhile(lambda named: not any(w.requires_grad for w in named[1].parameters()), layers))
         net._modules = dict(net._modules)  # the copy's own list of the shared layers
         for number, name in enumerate(front):
-            net.add_module(name, nn.Identity() if number else folded_network(nn.Sequential(*front.values()), dtype))
+            net.add_module(
+                name, nn.Identity() if number else folded_network(nn.Sequential(*front.values()), dtype, self.backend)
+            )
         return partial(self.through, net, dtype=dtype)
 
 
@@ -120,8 +122,8 @@ class ColorTextureTrunk(Trunk):
     channels = 512
 
     def __init__(self, radius: int, norm: bool, root: bool, mirror: bool, backend: str) -> None:
-        super().__init__(mirror)
-        self.radius, self.root, self.backend = radius, root, share(backend, "color_texture_maps")
+        super().__init__(mirror, backend)
+        self.radius, self.root = radius, root
         layers: list[nn.Module] = []
         for channels, width in pairwise((CHANNELS, 128, 256, self.channels)):
             layers += [same_conv(channels, width, bias=not norm), nn.BatchNorm2d(width) if norm else nn.Identity()]
@@ -134,5 +136,5 @@ class ColorTextureTrunk(Trunk):
         adopt_convs(self.net, share(backend, "pyramid_conv2d"))
 
     def inputs(self, images: Tensor, dtype: torch.dtype) -> Tensor:
-        maps = color_texture_maps(images, radius=self.radius, dtype=dtype, backend=self.backend)
-        return maps.sqrt_() if self.root else maps
+        backend = share(self.backend, "color_texture_maps")
+        return color_texture_maps(images, radius=self.radius, root=self.root, dtype=dtype, backend=backend)

@@ -1,24 +1,24 @@
-"""nn.Conv2d and nn.Linear that run on the pyramid's kernels, and the folding of batch norm into them."""
+"""An nn.Conv2d that runs on the pyramid's kernels, and the folding of batch norm into a layer."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from ppmn_fast.ops.fuse_pairs import max_pool
+from ppmn_fast.ops.max_pool import max_pool
 from ppmn_fast.ops.norm_pool import norm_pool
 from ppmn_fast.ops.pyramid_conv2d import convolve
 
 
-def is_same_conv(conv: nn.Module) -> bool:
-    """Whether a layer is a plain square convolution that keeps its input's size."""
+def is_same_conv(conv: object, stride: int = 1) -> bool:
+    """Whether a layer is a plain square convolution that keeps its input's size, but for this stride."""
     if type(conv) not in (nn.Conv2d, Conv2d):
         return False
     assert isinstance(conv, nn.Conv2d)
     size, rate = conv.kernel_size[0], conv.dilation[0]
     padded = conv.padding in ("same", (rate * (size // 2),) * 2) and conv.padding_mode == "zeros"
     square = (conv.kernel_size, conv.dilation) == ((size, size), (rate, rate)) and size % 2 == 1
-    return padded and square and conv.stride == (1, 1) and conv.groups == 1
+    return padded and square and conv.stride == (stride, stride) and conv.groups == 1
 
 
 def same_conv(channels: int, width: int, size: int = 3, rate: int = 1, bias: bool = True) -> nn.Conv2d:
@@ -37,16 +37,6 @@ def adopt_convs(module: nn.Module, backend: str) -> None:
     for conv in module.modules():
         if is_same_conv(conv):
             conv.__class__, conv.backend = Conv2d, backend  # type: ignore[assignment]
-
-
-class Linear(nn.Linear):
-    def __init__(self, in_features: int, out_features: int, backend: str) -> None:
-        super().__init__(in_features, out_features)
-        self.backend = backend
-
-    def forward(self, x: Tensor, relu: bool = False) -> Tensor:
-        maps, weight = x[..., None, None], self.weight[..., None, None]
-        return convolve([maps], [weight], [self.bias], [1], relu=relu, backend=self.backend).flatten(1)
 
 
 def normed_and_pooled(x: Tensor, norm: nn.Module, size: int, backend: str) -> Tensor:

@@ -10,7 +10,7 @@ from ppmn_fast.nn.pyramid_conv2d import Branches
 from ppmn_fast.ops.backends import check_module_backend
 from ppmn_fast.ops.conventions import check_maps, in_format_of
 from ppmn_fast.ops.fuse_pairs import LARGEST_POOL, Chosen, fuse_pairs
-from ppmn_fast.ops.pyramid_conv2d import convolve
+from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve
 
 
 def checked_indices(probes: Any, gallery: Any, sizes: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -33,7 +33,7 @@ def checked_indices(probes: Any, gallery: Any, sizes: tuple[int, int], device: t
     return probes, gallery
 
 
-def unit_positions(maps: Tensor) -> Tensor:
+def _unit_positions(maps: Tensor) -> Tensor:
     """Scales each position's channels to a mean square of 1."""
     lengths = torch.linalg.vector_norm(maps, dim=1, keepdim=True, dtype=torch.promote_types(maps.dtype, torch.float32))
     return maps * (lengths.square() / maps.shape[1] + 1e-4).rsqrt().to(maps.dtype)
@@ -96,21 +96,15 @@ class PyramidMatching(nn.Module):
         chosen = checked_indices(probes, gallery, (a.shape[0], b.shape[0]), a.device)
         return in_format_of(self._fused(*self._project(a, b), chosen), a, b)
 
-    def folded_side(self, side: int) -> tuple[list[Tensor], list[Tensor | None], list[int]]:
-        """The weights, biases and rates that project the probe (0) or the gallery (1) in evaluation mode.
+    def among(self, maps: Tensor, probes: int, chosen: Chosen) -> Tensor:
+        """`pairs` of the first `probes` maps and the rest, or all of them. It never waits for a GPU.
 
-        With `unit`, only the probe has them: scale its result with `unit_positions`, and negate that for the gallery.
+        So indices out of range are clamped, where `pairs` refuses them.
         """
-        weights, biases, rates = self.branches.arguments()
-        if self.tied:
-            weights = [-weight for weight in weights] if side else weights
-        else:
-            weights = [weight.chunk(2, 1)[side] for weight in weights]
-        layers = [
-            folded(weight, None if side else bias, self.norms[side], branch.channels)
-            for weight, bias, branch in zip(weights, biases, branches_of(weights, rates))
-        ]
-        return [weight for weight, _ in layers], [bias for _, bias in layers], rates
+        a, b = maps.split([probes, maps.shape[0] - probes])
+        if chosen is not None:
+            chosen = chosen[0].clamp(0, a.shape[0] - 1), chosen[1].clamp(0, b.shape[0] - 1)
+        return self._fused(*(self._directions(maps, probes) if self.unit else self._project(a, b)), chosen)
 
     def _check(self, a: Tensor, b: Tensor) -> None:
         check_maps("a", a, self.in_channels)
@@ -119,13 +113,9 @@ class PyramidMatching(nn.Module):
             raise ValueError(f"a and b must have one height and width, not {list(a.shape[2:])} and {list(b.shape[2:])}")
 
     def _project(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        weights, biases, rates = self.branches.arguments()
         if self.unit:
-            both = unit_positions(
-                self.norms[0](convolve([torch.cat([a, b])], weights, biases, rates, backend=self.backend))
-            )
-            a, b = both.split([a.shape[0], b.shape[0]])
-            return a, -b
+            return self._directions(torch.cat([a, b]), a.shape[0])
+        weights, biases, rates = self.branches.arguments()
         if self.tied:
             both = convolve([torch.cat([a, -b])], weights, None, rates, backend=self.backend)
             a, b = both.split([a.shape[0], b.shape[0]])
@@ -136,9 +126,41 @@ class PyramidMatching(nn.Module):
             b = convolve([b], for_b, None, rates, backend=self.backend)
         return self.norms[0](a), self.norms[1](b)
 
+    def _directions(self, maps: Tensor, probes: int) -> tuple[Tensor, Tensor]:
+        both = _unit_positions(self.norms[0](convolve([maps], *self.branches.arguments(), backend=self.backend)))
+        a, b = both.split([probes, maps.shape[0] - probes])
+        return a, -b
+
     def _fused(self, a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
         assert self.fuse.bias is not None
         return fuse_pairs(a, b, chosen, self.fuse.weight, self.fuse.bias, self.pool, backend=self.backend)
 
     def extra_repr(self) -> str:
         return f"pool={self.pool}, tied={self.tied}, unit={self.unit}, backend={self.backend!r}"
+
+
+class FrozenProjection:
+    """A head's projection of probes (side 0) and of a gallery (side 1) in evaluation mode, for some of those sides."""
+
+    def __init__(self, head: PyramidMatching, sides: Sequence[int], dtype: torch.dtype) -> None:
+        self.unit = head.unit
+        self.layers = {side: self._folded(head, side, dtype) for side in ([0] if self.unit else sides)}
+
+    @staticmethod
+    def _folded(head: PyramidMatching, side: int, dtype: torch.dtype) -> FrozenPyramid:
+        weights, biases, rates = head.branches.arguments()
+        if head.tied:
+            weights = [-weight for weight in weights] if side else weights
+        else:
+            weights = [weight.chunk(2, 1)[side] for weight in weights]
+        layers = [
+            folded(weight, None if side else bias, head.norms[side], branch.channels)
+            for weight, bias, branch in zip(weights, biases, branches_of(weights, rates))
+        ]
+        return FrozenPyramid([w for w, _ in layers], [bias for _, bias in layers], rates, False, dtype, head.backend)
+
+    def __call__(self, maps: Tensor, sides: Sequence[int]) -> list[Tensor]:
+        if not self.unit:
+            return [self.layers[side](maps) for side in sides]
+        directions = _unit_positions(self.layers[0](maps))
+        return [-directions if side else directions for side in sides]

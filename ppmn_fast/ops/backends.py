@@ -13,13 +13,26 @@ from torch import Tensor
 
 from ppmn_fast._C import library
 
-BACKENDS = ("auto", "reference", "cpp", "triton", "cupy")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_MODULES = {
-    "cpp": "ppmn_fast._C.backend",
-    "triton": "ppmn_fast.kernels.triton_backend",
-    "cupy": "ppmn_fast.kernels.color_texture_maps",
+
+
+class Kernels(NamedTuple):
+    """A back end's launchers, the type of device that they run on, and what to do if they do not load."""
+
+    module: str
+    device: str
+    remedy: str
+
+
+_CUDA = (torch.version.cuda or "13").split(".")[0]
+KERNELS = {
+    "cpp": Kernels("ppmn_fast._C.backend", "cpu", "reinstall ppmn-fast with GCC on the PATH"),
+    "triton": Kernels("ppmn_fast.kernels.triton_backend", "cuda", "pip install triton"),
+    "cupy": Kernels(
+        "ppmn_fast.kernels.color_texture_maps", "cuda", f"pip install cupy-cuda{_CUDA}x, and remove any other CuPy"
+    ),
 }
+BACKENDS = ("auto", "reference", *KERNELS)
 
 
 class Op(NamedTuple):
@@ -51,17 +64,12 @@ def record(op: str, backend: str) -> None:
 
 @cache
 def kernels_of(backend: str) -> ModuleType:
-    return importlib.import_module(_MODULES[backend])
+    return importlib.import_module(KERNELS[backend].module)
 
 
 @cache
 def missing(backend: str) -> str | None:
     """Why a back end does not load, with the remedy."""
-    remedies = {
-        "cpp": "reinstall ppmn-fast with GCC on the PATH",
-        "triton": "pip install triton",
-        "cupy": f"pip install cupy-cuda{(torch.version.cuda or '13').split('.')[0]}x, and remove any other CuPy",
-    }
     try:
         if backend == "cpp":
             library.native()
@@ -69,7 +77,7 @@ def missing(backend: str) -> str | None:
             importlib.import_module(backend)
         kernels_of(backend)
     except Exception as error:  # a CuPy built for another CUDA raises more than ImportError
-        return f"it does not load ({_first_line(error)}); {remedies[backend]}"
+        return f"it does not load ({_first_line(error)}); {KERNELS[backend].remedy}"
     return None
 
 
@@ -117,7 +125,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _usable_by_auto(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> bool:
-    if backend not in OPS[op].backends or obstacle(op, backend, device, dtype):
+    if obstacle(op, backend, device, dtype):
         return False
     if backend == "cpp":
         # oneDNN has the faster product where it can use AMX, and where we have no vector build.
@@ -139,7 +147,7 @@ def choose(op: str, backend: str, device: torch.device, dtype: torch.dtype, wort
     """The back end for a call. `worthwhile` is the op's word on whether a kernel pays at this size."""
     check_name(backend)
     if backend == "auto":
-        candidates = {"cpu": ("cpp",), "cuda": ("cupy", "triton")}.get(device.type, ()) if worthwhile else ()
+        candidates = (name for name in OPS[op].backends if worthwhile and KERNELS[name].device == device.type)
         return next((name for name in candidates if _usable_by_auto(op, name, device, dtype)), "reference")
     if backend != "reference" and (reason := obstacle(op, backend, device, dtype)):
         raise BackendError(f"{op} cannot run on the {backend} back end: {reason}")

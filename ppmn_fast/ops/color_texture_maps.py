@@ -61,23 +61,24 @@ def _shape(images: Tensor) -> tuple[int, ...]:
 
 
 @torch.library.custom_op("ppmn_fast::color_texture_maps", mutates_args=())
-def _kernel(images: Tensor, radius: int, dtype: torch.dtype, backend: str) -> Tensor:
+def _kernel(images: Tensor, radius: int, root: bool, dtype: torch.dtype, backend: str) -> Tensor:
     kernels = kernels_of(backend)
     out = kernels.empty(images, *_shape(images), dtype=dtype)
     if len(images):
-        kernels.color_texture_maps(images, min(radius, max(images.shape[2:])), out)
+        kernels.color_texture_maps(images, min(radius, max(images.shape[2:])), root, out)
     return out
 
 
-_kernel.register_fake(lambda images, radius, dtype, backend: images.new_empty(_shape(images), dtype=dtype))
+_kernel.register_fake(lambda images, radius, root, dtype, backend: images.new_empty(_shape(images), dtype=dtype))
 
 
 def color_texture_maps(
-    images: Tensor, *, radius: int = 3, dtype: torch.dtype = torch.float32, backend: str = "auto"
+    images: Tensor, *, radius: int = 3, root: bool = False, dtype: torch.dtype = torch.float32, backend: str = "auto"
 ) -> Tensor:
     """uint8 RGB [N, 3, H, W] -> [N, 64, H // 4, W // 4] in channels-last memory format.
 
     Each value is a count / 64 over an 8x8 window: R, G, B, H, S and V in 8 bins each, then SILTP in 16.
+    `root` takes its square root.
     """
     check_images(images)
     if images.shape[2] < 4 or images.shape[3] < 4:
@@ -88,8 +89,10 @@ def color_texture_maps(
         raise TypeError(f"dtype must be float32, float16, bfloat16 or float64, not {dtype}")
     backend = choose(NAME, backend, images.device, dtype)
     record(NAME, backend)
-    maps = reference(images, radius, dtype) if backend == "reference" else _kernel(images, radius, dtype, backend)
-    return maps.permute(0, 3, 1, 2)
+    if backend != "reference":
+        return _kernel(images, radius, bool(root), dtype, backend).permute(0, 3, 1, 2)
+    maps = reference(images, radius, dtype).permute(0, 3, 1, 2)
+    return maps.sqrt() if root else maps
 
 
 def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -33,7 +33,8 @@ def common_dtype(x: Tensor, others: Sequence[Tensor]) -> torch.dtype:
 
 
 def to_nhwc(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.permute(0, 2, 3, 1).to(dtype, memory_format=torch.contiguous_format).contiguous()
+    x = x.permute(0, 2, 3, 1)
+    return x.contiguous() if x.dtype == dtype else x.to(dtype, memory_format=torch.contiguous_format)
 
 
 def in_format_of(out: Tensor, *inputs: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ import operator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ppmn_fast.kernels.geometry import Branch, Pairs, Pooling
@@ -12,16 +11,13 @@ from ppmn_fast.ops import spectral
 from ppmn_fast.ops.backends import OPS, Op, choose, kernels_of, record
 from ppmn_fast.ops.conventions import common_dtype, refuse_second_derivative, to_nhwc, trial_results
 from ppmn_fast.ops.fusion import Fusion
+from ppmn_fast.ops.max_pool import max_pool
 from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve, wide_enough
 
 NAME = "fuse_pairs"
 FEWEST_FROZEN_PAIRS = 8  # that repay reading a ready spectrum, which is 11 times the weights
 LARGEST_POOL = 15  # a place in the window must fit a byte
 Chosen = tuple[Tensor, Tensor] | None  # int64 indices of probes and gallery, in range; None is all pairs
-
-
-def max_pool(x: Tensor, size: int) -> Tensor:
-    return F.max_pool2d(x, (min(size, x.shape[2]), min(size, x.shape[3])), 2, ceil_mode=True)
 
 
 def _hidden(a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
@@ -174,13 +170,19 @@ def fuse_pairs(
     algorithm: str = "auto",
 ) -> Tensor:
     """[pairs, outputs, rows, columns] from a, [Q, C, H, W], and b, [G, C, H, W]. All pairs come probe by probe."""
+    if weight.shape[1:] != (a.shape[1], *[weight.shape[-1]] * 2) or bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"the fusion conv needs a weight [outputs, {a.shape[1]}, k, k] and a bias [outputs], "
+            f"not {list(weight.shape)} and {list(bias.shape)}"
+        )
     dtype = common_dtype(a, [b, weight, bias])
     picked = choose(NAME, backend, a.device, dtype, wide_enough(weight))
-    record(NAME, picked)
     count = _count(a, b, chosen)
     height, width, *shape = (operator.index(size) for size in (*a.shape[2:], *weight.shape))  # constants, if traced
     if picked == "reference" or count < _fewest_pairs(picked, tuple(shape), height, width, dtype, algorithm):
+        record(NAME, "reference" if backend == "auto" else picked)
         return _direct(a, b, chosen, weight, bias, pool, picked if picked == "reference" else backend)
+    record(NAME, picked)
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (a, b, weight, bias))
     out, _ = _kernel(
         to_nhwc(a, dtype), to_nhwc(b, dtype), *_indices(a, b, chosen), weight, bias, pool, training, picked
@@ -201,8 +203,7 @@ class FrozenFusion:
         if self.backend != "reference" and total >= _fewest_pairs(
             self.backend, weight.shape, *pooling[:2], dtype, "auto"
         ):
-            self.fused = _fusion(weight.detach(), pooling, dtype, self.backend, total)
-            self.fused.prepared  # noqa: B018  (now, while the weight still has the values of the snapshot)
+            self.fused = _fusion(self.direct.weights[0], pooling, dtype, self.backend, total)
 
     def bytes_per_pair(self) -> int:
         """Memory that grows with the pairs of one call."""
@@ -213,9 +214,10 @@ class FrozenFusion:
         )
 
     def __call__(self, a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
-        record(NAME, self.backend)
         if not self.fused or (self.fused.form and _count(a, b, chosen) < FEWEST_FROZEN_PAIRS):
+            record(NAME, "reference" if self.direct.backend == "auto" else self.backend)
             return max_pool(self.direct(_hidden(a, b, chosen)), self.pooling.size).relu()
+        record(NAME, self.backend)
         pairs = _pairs(a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1), *_indices(a, b, chosen), self.fused.dtype)
         return self.pooling.as_maps(self.fused.forward(pairs, self.bias, None).to(self.dtype))
 
@@ -226,8 +228,9 @@ def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tenso
 
     def both_heads(a: Tensor, b: Tensor, wide: Tensor, narrow: Tensor, bias: Tensor) -> Tensor:
         heads = (wide * torch.tensor([0.01, 1, 0.01]).outer(torch.tensor([0.01, 1, 0.01])).to(wide), 3), (narrow, 2)
+        form = spectral.tried(device, dtype)
         outs = [
-            fuse_pairs(a / 8 + ramp, b / 8 + 0.25, None, w, bias, pool, backend=backend, algorithm="spectral")
+            fuse_pairs(a / 8 + ramp, b / 8 + 0.25, None, w, bias, pool, backend=backend, algorithm=form)
             for w, pool in heads
         ]
         return torch.cat([out.flatten(1) for out in outs], 1)

@@ -34,7 +34,7 @@ class Fusion:
         if form is None:
             kernels.pointwise_forward(pairs, self.prepared, bias, self.pooling, out, winners)
             return out
-        for tile in spectral.tiles(pairs.total, form, self.channels + self.outputs, self.dtype):
+        for tile in spectral.tiles(kernels, pairs.total, form, self.channels + self.outputs, self.dtype):
             places = None if winners is None else winners[tile]
             product = spectral.multiplied(kernels, self._spectrum(form, pairs.part(tile)), self.prepared, self.outputs)
             kernels.transform_pool(form.output, product, bias, self.pooling, out[tile], places)
@@ -55,11 +55,13 @@ class Fusion:
             kernels.pointwise_backward(pairs, self.weight, self.pooling, grad, winners, (a_grad, b_grad, w_grad))
         if pairs.total and form is not None:
             weights = kernels.weight_spectrum(form.weight, self.weight, self.dtype, True, self.total)
-            for tile in spectral.tiles(pairs.total, form, self.channels + self.outputs, self.dtype):
+            for tile in spectral.tiles(kernels, pairs.total, form, self.channels + self.outputs, self.dtype):
                 part = pairs.part(tile)
                 spread = kernels.empty(grad, part.total, form.input.rows, self.outputs)
                 kernels.transform_unpool(form.output_grad, grad[tile], winners[tile], self.pooling, spread)
                 kernels.add_weight_grad(form.weight_grad, spread, self._spectrum(form, part), w_grad)
                 product = spectral.multiplied(kernels, spread, weights, self.channels)
+                del spread
                 kernels.add_pair_grads(part, spectral.transformed(kernels, form.input_grad, product), a_grad, b_grad)
+                del product
         return a_grad, b_grad, w_grad

@@ -9,9 +9,10 @@ from torch import Tensor
 from ppmn_fast.kernels.geometry import Pooling
 from ppmn_fast.ops.backends import OPS, Op, choose, kernels_of, record
 from ppmn_fast.ops.conventions import refuse_second_derivative, to_nhwc, trial_results
-from ppmn_fast.ops.fuse_pairs import max_pool
+from ppmn_fast.ops.max_pool import max_pool
 
 NAME = "norm_pool"
+FEWEST_VALUES = 1 << 20  # that repay our Python
 
 
 def _prepared(x: Tensor, size: int, backend: str) -> tuple[Any, Tensor, Pooling]:
@@ -98,8 +99,11 @@ def norm_pool(
     backend: str,
 ) -> Tensor:
     """Updates the `running` mean and variance as F.batch_norm does in training. The pool has stride 2, in ceil mode."""
+    if gain.shape != x.shape[1:2] or shift.shape != gain.shape:
+        raise ValueError(f"the batch norm has {len(gain)} channels, and its input {x.shape[1]}")
     count = x.shape[0] * x.shape[2] * x.shape[3]
-    backend = choose(NAME, backend, x.device, x.dtype) if count > 1 else "reference"
+    pays = torch.compiler.is_compiling() or x.numel() >= FEWEST_VALUES  # a rule on the batch size would recompile
+    backend = choose(NAME, backend, x.device, x.dtype, pays) if count > 1 else "reference"
     record(NAME, backend)
     if backend == "reference":
         return max_pool(F.batch_norm(x, *running, gain, shift, True, momentum, eps), size).relu()

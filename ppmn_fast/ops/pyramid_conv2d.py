@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ppmn_fast._C import winograd
-from ppmn_fast.kernels.geometry import branches_of
+from ppmn_fast.kernels.geometry import branches_of, strided
+from ppmn_fast.ops import spectral
 from ppmn_fast.ops.backends import OPS, Op, choose, kernels_of, record
 from ppmn_fast.ops.conventions import (
     check_maps,
@@ -26,18 +27,17 @@ Biases = Sequence[Tensor | None]
 
 
 def reference(
-    sources: Sequence[Tensor], weights: Sequence[Tensor], biases: Biases, rates: Sequence[int], relu: bool
+    sources: Sequence[Tensor], weights: Sequence[Tensor], biases: Biases, rates: Sequence[int], stride: int = 1
 ) -> Tensor:
     x = torch.cat(list(sources), 1) if len(sources) > 1 else sources[0]
     if x.shape[2:] == weights[0].shape[2:] == (1, 1):  # a fully connected layer, which BLAS does better
         parts = [F.linear(x.flatten(1), w.flatten(1), bias)[..., None, None] for w, bias in zip(weights, biases)]
     else:
         parts = [
-            F.conv2d(x, w, bias, padding=rate * (w.shape[2] // 2), dilation=rate)
+            F.conv2d(x, w, bias, stride, rate * (w.shape[2] // 2), rate)
             for w, bias, rate in zip(weights, biases, rates)
         ]
-    out = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-    return out.relu_() if relu else out
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
 def _convolution(
@@ -167,14 +167,12 @@ def wide_enough(weight: Tensor) -> bool:
     return bool(weight.shape[0] >= 48 and weight.shape[1] >= 32)
 
 
-def _worthwhile(
-    x: Tensor, weights: Sequence[Tensor], rates: Sequence[int], dtype: torch.dtype, frozen: bool = False
-) -> bool:
+def _worthwhile(x: Tensor, weights: Sequence[Tensor], rates: Sequence[int], dtype: torch.dtype) -> bool:
     images, channels, height, width = x.shape
-    if not all(wide_enough(weight) for weight in weights):
+    if weights[0].shape[2] == 1 or not all(wide_enough(weight) for weight in weights):
         return False
     # On a GPU, skipped padding is all that the direct form has over cuDNN, and tiles need rows to fill them.
-    if x.is_cuda and (weights[0].shape[2] == 1 or min(height, width) > 2 * max(rates)):
+    if x.is_cuda and min(height, width) > 2 * max(rates):
         return False
     # oneDNN is as fast for each tap, and on a large map there is little padding to skip, so only tiles save work.
     if not x.is_cuda and height * width > LARGEST_MAP and min(height, width) > 5 * max(rates):
@@ -186,11 +184,11 @@ def _worthwhile(
     if x.is_cuda:
         return images >= 32
     rows = images * height * width
-    # Packing the weights costs about as much as 50 rows.
-    return frozen or (rows >= 128 and rows * sum(weight.numel() for weight in weights) >= 1 << 28)
+    # Fewer rows do not repay packing the weights, and less work does not repay our Python.
+    return rows >= 48 and rows * sum(weight.numel() for weight in weights) >= 10**8
 
 
-def _joined(biases: Biases, weights: Sequence[Tensor]) -> Tensor | None:
+def joined_biases(biases: Biases, weights: Sequence[Tensor]) -> Tensor | None:
     if all(bias is None for bias in biases):
         return None
     return torch.cat([w.new_zeros(w.shape[0]) if bias is None else bias for w, bias in zip(weights, biases)])
@@ -213,8 +211,9 @@ def convolve(
     backend = choose(NAME, backend, sources[0].device, dtype, bool(_worthwhile(sources[0], weights, rates, dtype)))
     record(NAME, backend)
     if backend == "reference":
-        return reference(sources, weights, biases, rates, relu)
-    inputs, bias = [to_nhwc(x, dtype) for x in sources], _joined(biases, weights)
+        out = reference(sources, weights, biases, rates)
+        return out.relu_() if relu else out
+    inputs, bias = [to_nhwc(x, dtype) for x in sources], joined_biases(biases, weights)
     return _kernel(inputs, list(weights), bias, list(rates), relu, backend, algorithm).permute(0, 3, 1, 2)
 
 
@@ -236,33 +235,46 @@ class FrozenPyramid:
         relu: bool,
         dtype: torch.dtype,
         backend: str,
+        stride: int = 1,
     ) -> None:
         self.weights = [w.detach().to(dtype, memory_format=torch.channels_last, copy=True) for w in weights]
         self.biases = [None if bias is None else bias.detach().to(dtype, copy=True) for bias in biases]
-        self.rates, self.relu, self.dtype, self.backend = rates, relu, dtype, backend
-        bias = _joined(biases, weights)
+        self.rates, self.relu, self.dtype, self.stride = rates, relu, dtype, stride
+        self.backend = "reference" if stride > 1 and (weights[0].is_cuda or backend == "triton") else backend
+        bias = joined_biases(biases, weights)
         self._bias = None if bias is None else bias.detach().float()
         self._convolution: Convolution | None = None
+        # With the weights packed, oneDNN has nothing left over us but the layers that fill no tile.
+        self._pays_on_cpu = all(len(weight) >= 32 and weight.shape[1] >= 16 for weight in weights)
+        self._outputs = sum(map(len, weights))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        backend = choose(
-            NAME, self.backend, x.device, self.dtype, _worthwhile(x, self.weights, self.rates, self.dtype, frozen=True)
-        )
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        """`addend` is added before ReLU."""
+        shape = x.shape[0], self._outputs, strided(x.shape[2], self.stride), strided(x.shape[3], self.stride)
+        broadcasts = addend is not None and addend.shape != shape
+        pays = _worthwhile(x, self.weights, self.rates, self.dtype) if x.is_cuda else self._pays_on_cpu
+        backend = "reference" if broadcasts else choose(NAME, self.backend, x.device, self.dtype, pays)
         record(NAME, backend)
         if backend == "reference":
-            return reference([x.to(self.dtype)], self.weights, self.biases, self.rates, self.relu)
+            out = reference([x.to(self.dtype)], self.weights, self.biases, self.rates, self.stride)
+            if addend is not None:
+                out = out + addend if broadcasts else out.add_(addend)
+            return out.relu_() if self.relu else out
         if self._convolution is None:
             kernels = kernels_of(backend)
             dtype = kernels.compute_dtype(self.dtype, x.shape[1])
-            self._convolution = Convolution(kernels, self.weights, self.rates, dtype, frozen=True)
-        out = self._convolution.forward([to_nhwc(x, self._convolution.dtype)], self._bias, self.relu)
-        return out.to(self.dtype).permute(0, 3, 1, 2)
+            self._convolution = Convolution(kernels, self.weights, self.rates, dtype, frozen=True, stride=self.stride)
+        dtype = self._convolution.dtype
+        addend = None if addend is None else to_nhwc(addend, dtype)
+        out = self._convolution.forward([to_nhwc(x, dtype)], self._bias, self.relu, addend)
+        return (out if dtype == self.dtype else out.to(self.dtype)).permute(0, 3, 1, 2)
 
 
 def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     def both_forms(a: Tensor, b: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
         arguments = [a, b], [first, second], [bias, None], (1, 2)
-        return torch.cat([convolve(*arguments, backend=backend, algorithm=form) for form in ("direct", "spectral")])
+        forms = "direct", spectral.tried(device, dtype)
+        return torch.cat([convolve(*arguments, backend=backend, algorithm=form) for form in forms])
 
     return trial_results(both_forms, [(3, 32, 10, 5)] * 2 + [(32, 64, 3, 3)] * 2 + [(32,)], device, dtype)
 

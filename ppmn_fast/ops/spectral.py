@@ -9,8 +9,6 @@ from ppmn_fast.kernels import spectrum
 from ppmn_fast.kernels.geometry import Branch, spans
 from ppmn_fast.kernels.spectrum import Transform
 
-TILE_BYTES = 256 << 20  # for a tile's input and output spectra together
-
 
 def pays(
     kernels: ModuleType,
@@ -21,8 +19,10 @@ def pays(
     reused: bool = False,
 ) -> bool:
     """Whether a branch takes the spectral form on [N, H, W, C]; `reused` if its weights are transformed already."""
-    if branch.size != 3 or algorithm != "auto":
-        return branch.size == 3 and algorithm == "spectral"
+    if (branch.size, branch.stride) != (3, 1):
+        return False
+    if algorithm != "auto":
+        return algorithm == "spectral"
     images, height, width, channels = shape
     cost = kernels.spectral_cost(
         images, height, width, branch.rate, (channels, branch.width), dtype.itemsize == 2, reused
@@ -30,9 +30,14 @@ def pays(
     return cost < 0.85 * branch.real_taps(height, width)
 
 
-def tiles(images: int, form: spectrum.Form, channels: int, dtype: torch.dtype) -> list[slice]:
+def tried(device: torch.device, dtype: torch.dtype) -> str:
+    """The algorithm for a trial. A GPU never takes the spectral form in float32, so it must not fail for that."""
+    return "direct" if device.type == "cuda" and dtype == torch.float32 else "spectral"
+
+
+def tiles(kernels: ModuleType, images: int, form: spectrum.Form, channels: int, dtype: torch.dtype) -> list[slice]:
     """Equal parts of a batch whose spectra, of `channels` in all, fit the budget."""
-    return spans(images, TILE_BYTES // (form.input.rows * channels * dtype.itemsize))
+    return spans(images, kernels.TILE_BYTES // (form.input.rows * channels * dtype.itemsize))
 
 
 def transformed(kernels: ModuleType, matrix: Transform, x: Tensor) -> Tensor:

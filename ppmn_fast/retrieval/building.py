@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from ppmn_fast.data.pictures import PictureError, as_batch, decode, decode_each, find_pictures
-from ppmn_fast.files import PathLike, file_stamp
+from ppmn_fast.files import LOCK, PathLike, file_stamp, sole_writer
 from ppmn_fast.models.parts import EMBEDDING
 from ppmn_fast.models.ppmn import PPMN
 from ppmn_fast.retrieval.store import DROPPED, LIVE, STAGED, Records, Store
@@ -33,8 +32,7 @@ class Update(NamedTuple):
 
 
 def records_for(model: PPMN, store: Store) -> Records:
-    channels = [stream.matching.fuse.in_channels for stream in model.each_stream()]
-    return Records(store.path, channels, EMBEDDING * (model.embedding is not None))
+    return Records(store.path, model.projected_channels(), EMBEDDING * (model.embedding is not None))
 
 
 def update_index(model: PPMN, folder: PathLike, out: PathLike, dtype: torch.dtype | None = None) -> Update:
@@ -43,17 +41,12 @@ def update_index(model: PPMN, folder: PathLike, out: PathLike, dtype: torch.dtyp
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
     if not store.catalogue.exists():
-        if store.path.is_file() or any(path.name != ".lock" for path in store.path.glob("*")):
+        if store.path.is_file() or any(path.name != LOCK for path in store.path.glob("*")):
             raise FileExistsError(f"{out} exists and is not an index; choose another name")
         if not find_pictures(folder):
             raise ValueError(f"there are no pictures below {folder}")
-    store.path.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(store.path / ".lock", timeout=0), store.connect(create=True) as database:
-            records = _claim(database, store, model, folder)
-            return _update(database, records, model, folder, dtype)
-    except Timeout:
-        raise FileExistsError(f"another process is updating {out}; try again when it has finished") from None
+    with sole_writer(store.path), store.connect(create=True) as database:
+        return _update(database, _claim(database, store, model, folder), model, folder, dtype)
 
 
 def _claim(database: sqlite3.Connection, store: Store, model: PPMN, folder: Path) -> Records:
@@ -65,7 +58,8 @@ def _claim(database: sqlite3.Connection, store: Store, model: PPMN, folder: Path
         for file in records.files:
             file.path.touch()
         with database:
-            database.execute("UPDATE facts SET model = ?", [model.fingerprint()])
+            # Generations start from the clock, so that a reader tells a rebuilt index from the one it opened.
+            database.execute("UPDATE facts SET model = ?, generation = ?", [model.fingerprint(), time.time_ns()])
     elif fingerprint != model.fingerprint():
         raise ValueError(f"{store.path} was built with another model; pass {store.model}, or build a new index")
     if old_folder is not None and (old := Path(os.fsdecode(old_folder))).is_dir() and not old.samefile(folder):

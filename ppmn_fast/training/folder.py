@@ -62,10 +62,6 @@ class RunFolder:
     def write_settings(self, settings: dict[str, Any], facts: dict[str, Any]) -> None:
         write_json(self.settings, {"format_version": FORMAT_VERSION, "settings": settings, "facts": facts})
 
-    def remove_leftovers(self) -> None:
-        for temporary in self.path.glob(".[0-9]*.*.safetensors"):
-            temporary.unlink()
-
     def write_log(self, log: Log) -> None:
         with replacing(self.log) as temporary:
             temporary.write_text("".join(json.dumps(entry) + "\n" for entry in log))

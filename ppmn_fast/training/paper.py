@@ -92,7 +92,7 @@ class PaperRecipe:
         """SC-PPMN or CTM-PPMN: the model's own stream under a classifier that only training needs."""
         if len(self.model.streams) == 1:
             return self.model
-        classifier = _start_classifier(Classifier(1, self.settings.dropout, self.model.each_stream()[0].fc6.backend))
+        classifier = _start_classifier(Classifier(1, self.settings.dropout))
         self.extras.add_module(name, classifier.to(self.model.score_weights.device))
         alone = copy.copy(self.model)
         alone._modules = {"streams": nn.ModuleDict({name: self.model.streams[name]}), "classifier": classifier}
@@ -191,4 +191,3 @@ class PaperRecipe:
                 settings.fusion_rate,
                 self._random_pairs,
             )
-            self.model.requires_grad_(True)

@@ -57,6 +57,8 @@ class Replayed:
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         self.waits = any("synchronizing CUDA operation" in str(warning.message) for warning in caught)
+        if self.waits:
+            warnings.warn("the training step waits for the GPU, so it cannot replay as a CUDA graph", stacklevel=1)
 
     def _capture(self) -> None:
         """Records the step, and does not do it."""

@@ -12,7 +12,8 @@ from ppmn_fast.devices import pick_device, pick_dtype
 from ppmn_fast.files import PathLike, replacing, write_json
 from ppmn_fast.retrieval.evaluation import evaluate
 from ppmn_fast.training.folder import RunFolder
-from ppmn_fast.training.run import process_group, rank, train
+from ppmn_fast.training.processes import process_group, rank
+from ppmn_fast.training.run import train
 
 MEASURES = ("rank1", "rank5", "rank10", "mAP")
 PLOTTED_RANKS = 30

@@ -1,57 +1,29 @@
 """Training from start to finish, on one process or under torchrun."""
 
 import hashlib
-import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from ppmn_fast.data.dataset import Dataset
 from ppmn_fast.devices import pick_device, pick_dtype
-from ppmn_fast.files import PathLike
+from ppmn_fast.files import PathLike, remove_leftovers, sole_writer
 from ppmn_fast.models.ppmn import PPMN, load
 from ppmn_fast.training.fast import FastRecipe
 from ppmn_fast.training.folder import Checkpoint, Log, RunFolder
 from ppmn_fast.training.paper import PaperRecipe
+from ppmn_fast.training.processes import process_count, process_group, rank, wait_for_all
 from ppmn_fast.training.settings import settings_from
 from ppmn_fast.training.stage import Recipe, Stage
 from ppmn_fast.training.start import completed, initial_model, normalised
 from ppmn_fast.training.validation import validate
 
 LOG_POINTS, VALIDATIONS = 100, 3  # in each stage
-
-
-def rank() -> int:
-    return int(os.environ.get("RANK", 0))
-
-
-@contextmanager
-def process_group(device: torch.device) -> Iterator[torch.device]:
-    """Joins torchrun's processes, if there are any, and yields this one's device."""
-    if "WORLD_SIZE" not in os.environ or dist.is_initialized():
-        yield device
-        return
-    if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield device
-    finally:
-        dist.destroy_process_group()
-
-
-def _wait_for_all() -> None:
-    if dist.is_initialized():
-        dist.barrier()
 
 
 class _Trainer:
@@ -134,12 +106,11 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
     digest = hashlib.sha256(
         b"".join(x[rows].tobytes() for x in (dataset.fingerprints, dataset.people, dataset.cameras))
     )
-    processes = dist.get_world_size() if dist.is_initialized() else 1
     return {
         "dataset": dataset.name,
         "split": dataset.split,
         "pictures": digest.hexdigest()[:16],
-        "processes": processes,
+        "processes": process_count(),
     }
 
 
@@ -191,14 +162,11 @@ def train(
         model = checkpoint.model if checkpoint else initial_model(chosen, dataset, backend)
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         chosen = completed(chosen, model, dataset, device)
-        _wait_for_all()  # every process has looked at the folder before the first one writes to it
+        wait_for_all()  # every process has looked at the folder before the first one writes to it
         if rank() == 0:
-            folder.path.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(FileLock(folder.path / ".lock", timeout=0))
-            except Timeout:
-                raise FileExistsError(f"another process is training in {out}") from None
-            folder.remove_leftovers()
+            stack.enter_context(sole_writer(folder.path))
+            remove_leftovers(folder.checkpoint)
+            remove_leftovers(folder.model)
             folder.write_settings(asdict(chosen), _facts(dataset))
             print(dataset.summary(), flush=True)
 
@@ -206,5 +174,5 @@ def train(
         if rank() == 0:
             model.save(folder.model)
             folder.checkpoint.unlink(missing_ok=True)
-        _wait_for_all()
+        wait_for_all()
         return load(folder.model, device, backend)
