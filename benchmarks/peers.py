@@ -9,8 +9,18 @@ import torch.nn.functional as F
 from torch import nn
 
 from ppmn_fast.kernels import spectrum
+from ppmn_fast.models.parts import unit
 from ppmn_fast.ops.color_texture_maps import pixel_channels
 from ppmn_fast.ops.pyramid_conv2d import reference
+
+
+@torch.library.custom_op("peers::counts", mutates_args=())
+def _counts(values: torch.Tensor, length: int) -> torch.Tensor:
+    """bincount with a known shape, so that torch.compile keeps a whole model in one graph."""
+    return torch.bincount(values, minlength=length)
+
+
+_counts.register_fake(lambda values, length: values.new_empty(length, dtype=torch.int64))
 
 
 def histograms_by_bincount(images):
@@ -20,9 +30,7 @@ def histograms_by_bincount(images):
     channels = F.pad(pixel_channels(images, 3), (2, 2, 2, 2), value=64)
     cells = torch.arange(4 * rows)[:, None] // 4 * columns + torch.arange(4 * columns) // 4
     slots = channels + 65 * (cells + torch.arange(count).view(-1, 1, 1, 1) * rows * columns).int()
-    return _windows(
-        torch.bincount(slots.flatten(), minlength=count * rows * columns * 65).view(count, rows, columns, 65)[..., :64]
-    )
+    return _windows(_counts(slots.flatten(), count * rows * columns * 65).view(count, rows, columns, 65)[..., :64])
 
 
 def histograms_by_comparison(images):
@@ -122,6 +130,22 @@ def fuse(a, b, weight, bias, size, conv):
 
 def head_factored(head, a, b, conv):
     return fuse(*project(head, a, b, conv), head.fuse.weight, head.fuse.bias, head.pool, conv)
+
+
+class Encoder(nn.Module):
+    """`encode` from a model's own layers, whose weights torch.compile can fold and pack."""
+
+    def __init__(self, model, dtype):
+        super().__init__()
+        self.model = copy.deepcopy(model).to(dtype)
+
+    def forward(self, images):
+        maps, projected = [stream.trunk(images) for stream in self.model.each_stream()], []
+        for stream, x in zip(self.model.each_stream(), maps):
+            head = stream.matching
+            projected += [a := head._directions(x, len(x))[0], -a] if head.unit else head._project(x, x)
+        embedding = self.model.embedding
+        return projected, embedding and unit(embedding(maps), len(embedding.inputs))
 
 
 class SpectralFusion:

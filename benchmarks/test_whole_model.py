@@ -46,10 +46,8 @@ def test_encode(race, variants, name, count, threads):
     ours, plain = model(**config).freeze(DTYPE), plain_model(**config)
     frozen, batches = plain.freeze(DTYPE), images.split(256 if GPU else 32)
     part = batches[:2]  # the peers' time is linear in the batches
-    forms = [
-        lambda form=form: [form(batch) for batch in part]
-        for form in peers.with_each_conv(variants(lambda x: frozen.encode_batch(x, SIDES).tensors()))
-    ]
+    encoders = variants(lambda x: frozen.encode_batch(x, SIDES).tensors()) + variants(peers.Encoder(plain, DTYPE))[1:]
+    forms = [lambda form=form: [form(batch) for batch in part] for form in peers.with_each_conv(encoders)]
     written = calls([as_written(plain).encode], torch.cat(part).contiguous())
     case = f"a batch of {count}, the {name} recipe's model, {DTYPES[0]}{threads}"
     share = dict.fromkeys(("tuned", "as_written"), len(part) / len(batches))

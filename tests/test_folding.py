@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ppmn_fast.models.folding import folded_network
+from ppmn_fast.nn.layers import adopt_convs
 
 
 class Wired(nn.Module):
@@ -56,6 +57,7 @@ def with_statistics(net):
 @torch.no_grad()
 def test_any_wiring(wiring, backend):
     net, x = with_statistics(Wired(WIRINGS[wiring])), torch.randn(10, 32, 13, 9)
+    adopt_convs(net, backend)
     torch.testing.assert_close(folded_network(net, torch.float32, backend)(x), net(x), rtol=1e-4, atol=1e-4)
 
 

@@ -11,7 +11,7 @@ from ppmn_fast.kernels.geometry import Branch
 from ppmn_fast.kernels.spectrum import Transform
 
 STEP, PRODUCTS = 4, 36
-POINTS = np.array([0, 1, -1, 2, -2]) / 2**0.5  # and infinity; these round less than the usual 0, 1, -1, 2, -2
+POINTS = np.array([0, 1, -1, 2, -2]) / 2**0.5  # and infinity
 _AXIS = np.vstack([np.vander(POINTS, 3, True) / (POINTS[:, None] - POINTS + np.eye(5)).prod(1)[:, None], [0, 0, 1]])
 TAPS, OPPOSITE_TAPS = (Transform((np.kron(axis, axis),)) for axis in (_AXIS, _AXIS[:, ::-1]))
 _TO_TAPS = torch.tensor(TAPS.dense().T, dtype=torch.float32, device="cpu")

@@ -40,6 +40,10 @@ class Dataset:
     def pictures(self, rows: np.ndarray) -> Tensor:
         return as_batch(np.asarray(self.images[rows]))
 
+    def seen_rows(self) -> np.ndarray:
+        """Those that a model is trained or validated on."""
+        return np.concatenate([self.train, *self.validation[:2]])
+
     def names(self, *rows: np.ndarray) -> list[str]:
         return np.unique(self.people[np.concatenate(rows)]).tolist()
 

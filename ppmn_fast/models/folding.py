@@ -28,8 +28,11 @@ class _Conv(nn.Module):
 
     def __init__(self, conv: nn.Conv2d, relu: bool, dtype: torch.dtype, backend: str) -> None:
         super().__init__()
-        layer, backend = ([conv.weight], [conv.bias], conv.dilation[:1]), share(backend, "pyramid_conv2d")
-        self.pyramid = FrozenPyramid(*layer, relu, dtype, backend, conv.stride[0])
+        # A kernel's name covers what it covers in training. That spares it a stem, whose three channels fill no tile.
+        backend = conv.backend if isinstance(conv, Conv2d) else "reference" if backend == "reference" else "auto"
+        self.pyramid = FrozenPyramid(
+            [conv.weight], [conv.bias], conv.dilation[:1], relu, dtype, backend, conv.stride[0]
+        )
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
         return self.pyramid(x, shortcut)

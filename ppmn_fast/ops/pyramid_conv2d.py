@@ -239,21 +239,25 @@ class FrozenPyramid:
     ) -> None:
         self.weights = [w.detach().to(dtype, memory_format=torch.channels_last, copy=True) for w in weights]
         self.biases = [None if bias is None else bias.detach().to(dtype, copy=True) for bias in biases]
-        self.rates, self.relu, self.dtype, self.stride = rates, relu, dtype, stride
-        self.backend = "reference" if stride > 1 and (weights[0].is_cuda or backend == "triton") else backend
+        self.rates, self.relu, self.dtype, self.backend, self.stride = rates, relu, dtype, backend, stride
         bias = joined_biases(biases, weights)
         self._bias = None if bias is None else bias.detach().float()
         self._convolution: Convolution | None = None
         # With the weights packed, oneDNN has nothing left over us but the layers that fill no tile.
-        self._pays_on_cpu = all(len(weight) >= 32 and weight.shape[1] >= 16 for weight in weights)
+        pays = all(len(weight) >= 32 and weight.shape[1] >= 16 for weight in weights)
+        self._on_cpu = None if weights[0].is_cuda else choose(NAME, backend, weights[0].device, dtype, pays)
         self._outputs = sum(map(len, weights))
+
+    def _on_gpu(self, x: Tensor) -> str:
+        if self.stride > 1:  # only the CPU's kernel strides
+            return "reference"
+        return choose(NAME, self.backend, x.device, self.dtype, _worthwhile(x, self.weights, self.rates, self.dtype))
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         """`addend` is added before ReLU."""
         shape = x.shape[0], self._outputs, strided(x.shape[2], self.stride), strided(x.shape[3], self.stride)
         broadcasts = addend is not None and addend.shape != shape
-        pays = _worthwhile(x, self.weights, self.rates, self.dtype) if x.is_cuda else self._pays_on_cpu
-        backend = "reference" if broadcasts else choose(NAME, self.backend, x.device, self.dtype, pays)
+        backend = "reference" if broadcasts else self._on_cpu or self._on_gpu(x)
         record(NAME, backend)
         if backend == "reference":
             out = reference([x.to(self.dtype)], self.weights, self.biases, self.rates, self.stride)

@@ -102,7 +102,7 @@ class _Trainer:
 
 def _facts(dataset: Dataset) -> dict[str, Any]:
     """What must stay the same for a run to go on, beside its settings."""
-    rows = np.concatenate([dataset.train, *dataset.validation[:2]])
+    rows = dataset.seen_rows()
     digest = hashlib.sha256(
         b"".join(x[rows].tobytes() for x in (dataset.fingerprints, dataset.people, dataset.cameras))
     )

@@ -70,9 +70,8 @@ def initial_model(settings: Settings, dataset: Dataset, backend: str) -> PPMN:
         # Only the embedding can differ, where one recipe continues from the other.
         model.load_state_dict({k: v for k, v in parent.state_dict().items() if k != "score_weights"}, strict=False)
         model.seen = parent.seen
-    rows = [dataset.train, *dataset.validation[:2]]
-    for some in rows:
-        model.seen = model.seen.plus(dataset.source, dataset.split, dataset.names(some), dataset.fingerprints[some])
+    rows = dataset.seen_rows()
+    model.seen = model.seen.plus(dataset.source, dataset.split, dataset.names(rows), dataset.fingerprints[rows])
     return model
 
 
