@@ -14,15 +14,6 @@ from ppmn_fast.ops.color_texture_maps import pixel_channels
 from ppmn_fast.ops.pyramid_conv2d import reference
 
 
-@torch.library.custom_op("peers::counts", mutates_args=())
-def _counts(values: torch.Tensor, length: int) -> torch.Tensor:
-    """bincount with a known shape, so that torch.compile keeps a whole model in one graph."""
-    return torch.bincount(values, minlength=length)
-
-
-_counts.register_fake(lambda values, length: values.new_empty(length, dtype=torch.int64))
-
-
 def histograms_by_bincount(images):
     """The fastest form found for a CPU."""
     count, _, height, width = images.shape
@@ -30,7 +21,29 @@ def histograms_by_bincount(images):
     channels = F.pad(pixel_channels(images, 3), (2, 2, 2, 2), value=64)
     cells = torch.arange(4 * rows)[:, None] // 4 * columns + torch.arange(4 * columns) // 4
     slots = channels + 65 * (cells + torch.arange(count).view(-1, 1, 1, 1) * rows * columns).int()
-    return _windows(_counts(slots.flatten(), count * rows * columns * 65).view(count, rows, columns, 65)[..., :64])
+    return _windows(
+        torch.bincount(slots.flatten(), minlength=count * rows * columns * 65).view(count, rows, columns, 65)[..., :64]
+    )
+
+
+_compiled_histograms = torch.compile(histograms_by_bincount, dynamic=False)
+
+
+@torch.library.custom_op("peers::histograms", mutates_args=())
+def _histograms_apart(images: torch.Tensor) -> torch.Tensor:
+    return _compiled_histograms(images).permute(0, 2, 3, 1).contiguous()
+
+
+_histograms_apart.register_fake(lambda images: images.new_empty(len(images), 40, 20, 64, dtype=torch.float32))
+
+
+def histograms_in_a_model(images):
+    """bincount would break a compiled model's graph, so there it is an op that is compiled on its own."""
+    if images.is_cuda:
+        return histograms_by_comparison(images)
+    if torch.compiler.is_compiling():
+        return _histograms_apart(images).permute(0, 3, 1, 2)
+    return histograms_by_bincount(images)
 
 
 def histograms_by_comparison(images):

@@ -16,7 +16,6 @@ from ppmn_fast.training.settings import FastSettings
 from ppmn_fast.training.stage import Descent
 
 VIPER = 316
-HISTOGRAMS = peers.histograms_by_comparison if GPU else peers.histograms_by_bincount
 autocast = torch.autocast(DEVICE.type, DTYPE, torch.float32 != DTYPE)
 
 
@@ -24,7 +23,7 @@ def plain_model(**config):
     net = model(**config, backend="reference")
     if "ctm" in net.streams:
         finish = torch.sqrt if config.get("refined") else lambda x: x
-        net.streams["ctm"].trunk.inputs = lambda images, dtype: finish(HISTOGRAMS(images)).to(dtype)
+        net.streams["ctm"].trunk.inputs = lambda images, dtype: finish(peers.histograms_in_a_model(images)).to(dtype)
     return net
 
 

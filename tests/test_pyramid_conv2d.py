@@ -1,5 +1,3 @@
-from collections import defaultdict
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,7 +86,7 @@ def test_auto_takes_a_large_map_only_if_every_branch_tiles(rates, backend, monke
 
 
 def test_weights_transformed_ahead_as_for_a_large_batch(cpu_kernel, dtype, monkeypatch):
-    monkeypatch.setattr("ppmn_fast._C.spectral.FEW_IMAGES", defaultdict(int))
+    monkeypatch.setattr("ppmn_fast._C.spectral.FEW_IMAGES", 0)
     assert_as_accurate(*problem(*SAMPLES["paper"], cpu_kernel, dtype, "spectral"), 4)
 
 

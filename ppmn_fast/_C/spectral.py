@@ -14,7 +14,7 @@ from ppmn_fast.kernels.geometry import Pairs, Pooling
 from ppmn_fast.kernels.spectrum import Transform, cost
 
 TILE_BYTES = 80 << 20  # for a tile's input and output spectra together
-FEW_IMAGES = {torch.float32: 2048, torch.bfloat16: 256}  # do not repay writing the weights' spectrum to memory
+FEW_IMAGES = 256  # do not repay writing the weights' spectrum to memory
 
 
 def spectral_cost(
@@ -91,7 +91,7 @@ def weight_spectrum(
     """The weights for `multiply`, on `images` in all."""
     # The transform mixes taps and nothing else, so it can run on weights that are already packed.
     taps = pack_weights([weight], dtype, transposed).view(9, -1)
-    if images <= FEW_IMAGES[dtype]:
+    if images <= FEW_IMAGES:
         return Taps(taps, matrix)
     out = empty(taps, matrix.rows, taps.shape[1])
     run = np.gcd(taps.shape[1], 2048).item()
