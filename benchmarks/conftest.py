@@ -28,7 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: runs only with --long")
-    keep_freed_memory()
+    keep_freed_memory(-1)  # all of it, or one side would fault in again what another side freed
     torch.backends.cudnn.benchmark = True
     torch._inductor.config.freezing = True
     torch._dynamo.config.recompile_limit = 64  # past it, a peer would quietly run eager

@@ -11,7 +11,7 @@ from benchmarks import peers
 from benchmarks.cases import DTYPES, GPU, calls, long, maps, model, placed
 from ppmn_fast.models.encoding import Encoding
 
-TILES = {"paper": (4096, 16384) if GPU else (512,), "light": (4096, 16384) if GPU else (128, 512)}  # pairs at once
+TILES = (4096, 16384) if GPU else (128, 512)  # pairs at once
 
 
 def race_scores(race, variants, table, kind, probes, gallery, dtype):
@@ -26,9 +26,7 @@ def race_scores(race, variants, table, kind, probes, gallery, dtype):
     def forms(*convs):
         matchers = [form for conv in convs for form in variants(peers.Matcher(net, getattr(torch, dtype), conv))]
         if probes > 1:
-            return [
-                partial(peers.in_tiles, matcher, [a[:part]], [b], tile) for matcher in matchers for tile in TILES[kind]
-            ]
+            return [partial(peers.in_tiles, matcher, [a[:part]], [b], tile) for matcher in matchers for tile in TILES]
         return calls(matchers, [a], [b])
 
     others = {"tuned": forms(*peers.CONVS)} | ({"our_algorithm": forms(None)} if kind == "paper" else {})

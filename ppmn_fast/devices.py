@@ -24,12 +24,12 @@ def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(most_bytes: int = 1 << 30) -> None:
     """Tells glibc to reuse large blocks, where it would unmap each tensor and fault the next one in page by page.
 
     This changes the whole process, so commands call it and the library does not.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, most_mappings = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(trim_threshold, most_bytes)
         ctypes.CDLL(None).mallopt(most_mappings, 0)
