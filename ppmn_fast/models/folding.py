@@ -39,7 +39,7 @@ class _Conv(nn.Module):
 
 
 class _Pool(nn.Module):
-    """A max-pool. After a convolution, a CPU takes a few pictures at a time, so the large map stays in cache."""
+    """A max-pool. After a convolution, a CPU takes a few pictures at a time, so the large map is never whole."""
 
     def __init__(self, window: Window, relu: bool, backend: str, conv: nn.Module | None = None) -> None:
         super().__init__()

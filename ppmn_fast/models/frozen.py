@@ -96,13 +96,13 @@ class FrozenPPMN:
         self.bytes_per_side = sum(self.channels) * MAP_HEIGHT * MAP_WIDTH * self.dtype.itemsize
         self.batch = 256 if self.device.type == "cuda" else 128  # pictures encoded at once
         self._model, self._backend = model, share(model.backend, "pyramid_conv2d")
-        self._projections: dict[tuple[str, ...], list[FrozenProjection]] = {}
         self._matcher: _Matcher | None = None
         with self._inference():
             folds = job is None or sum(x.shape[:1].numel() for x in job if isinstance(x, Tensor)) >= FOLDED_FROM
             self._trunks = [(_snapshot if folds else _live)(stream.trunk, self.dtype) for stream in model.each_stream()]
+            self._projections = [FrozenProjection(s.matching, self.dtype, job is None) for s in model.each_stream()]
             if job is None:
-                _ = self._embed, self._matcher_for(MANY), self._projections_for(SIDES)
+                _ = self._embed, self._matcher_for(MANY)
                 del self._model
 
     @contextmanager
@@ -119,21 +119,13 @@ class FrozenPPMN:
             torch.cat([f(x) for f, x in zip(layers, stripes(maps).split(sizes, 1))], 1), len(sizes)
         )
 
-    def _projections_for(self, sides: Sequence[str]) -> list[FrozenProjection]:
-        """Each stream's. Those for both sides serve either."""
-        key = next((key for key in self._projections if set(sides) <= set(key)), tuple(sides))
-        if key not in self._projections:
-            heads = (stream.matching for stream in self._model.each_stream())
-            self._projections[key] = [FrozenProjection(head, [*map(SIDES.index, key)], self.dtype) for head in heads]
-        return self._projections[key]
-
     def _matcher_for(self, total: int) -> _Matcher:
         if self._matcher is None:
             self._matcher = _Matcher(self._model, self.dtype, self._backend, total)
         return self._matcher
 
     def _projected(self, maps: Sequence[Tensor], sides: Sequence[str]) -> dict[str, tuple[Tensor, ...]]:
-        streams = zip(self._projections_for(sides), maps) if sides else ()
+        streams = zip(self._projections, maps) if sides else ()
         return dict(zip(sides, zip(*(project(x, [*map(SIDES.index, sides)]) for project, x in streams))))
 
     def encode_batch(self, images: Tensor, sides: Sequence[str]) -> Encoding:

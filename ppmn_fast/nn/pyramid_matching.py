@@ -140,14 +140,25 @@ class PyramidMatching(nn.Module):
 
 
 class FrozenProjection:
-    """A head's projection of probes (side 0) and of a gallery (side 1) in evaluation mode, for some of those sides."""
+    """A head's projection of probes (side 0) and of a gallery (side 1) in evaluation mode.
 
-    def __init__(self, head: PyramidMatching, sides: Sequence[int], dtype: torch.dtype) -> None:
-        self.unit = head.unit
-        self.layers = {side: self._folded(head, side, dtype) for side in ([0] if self.unit else sides)}
+    A side's weights are folded on first use, or with `snapshot` at once.
+    """
 
-    @staticmethod
-    def _folded(head: PyramidMatching, side: int, dtype: torch.dtype) -> FrozenPyramid:
+    def __init__(self, head: PyramidMatching, dtype: torch.dtype, snapshot: bool) -> None:
+        self.head, self.dtype, self.unit = head, dtype, head.unit
+        self.layers: dict[int, FrozenPyramid] = {}
+        if snapshot:
+            self.layers = {side: self._folded(side) for side in range(1 if self.unit else 2)}
+            del self.head
+
+    def _layer(self, side: int) -> FrozenPyramid:
+        if side not in self.layers:
+            self.layers[side] = self._folded(side)
+        return self.layers[side]
+
+    def _folded(self, side: int) -> FrozenPyramid:
+        head, dtype = self.head, self.dtype
         weights, biases, rates = head.branches.arguments()
         if head.tied:
             weights = [-weight for weight in weights] if side else weights
@@ -161,6 +172,6 @@ class FrozenProjection:
 
     def __call__(self, maps: Tensor, sides: Sequence[int]) -> list[Tensor]:
         if not self.unit:
-            return [self.layers[side](maps) for side in sides]
-        directions = _unit_positions(self.layers[0](maps))
+            return [self._layer(side)(maps) for side in sides]
+        directions = _unit_positions(self._layer(0)(maps))
         return [-directions if side else directions for side in sides]
