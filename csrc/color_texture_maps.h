@@ -1,21 +1,18 @@
 // Sliding-window histograms. A window is four 4x4 cells, and a cell's 64 one-byte counters are one cache line.
 #pragma once
 
-#include "simd.h"
+#include "threads.h"
 
 namespace color_texture {
 
 constexpr Index BAND = 40;  // window rows in a task
 using Cell = uint8_t __attribute__((vector_size(64)));
-enum Output { FLOAT32, FLOAT16, BFLOAT16, FLOAT32_ROOT };
+enum Output { FLOAT32, FLOAT16, BFLOAT16, FLOAT32_ROOT, BFLOAT16_ROOT };
 
 struct Images {
   Address address;
   Index count, height, width, image_stride, channel_stride, row_stride, column_stride;
 };
-
-INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
-INLINE Ints smaller(Ints a, Ints b) { return a < b ? a : b; }
 
 // min(floor(8 * part / whole), 7) by long division.
 INLINE Ints eighth(Ints part, Ints whole) {
@@ -71,11 +68,12 @@ INLINE void write_window(const Cell& counts, Output output, Address maps, Index 
   for (int c = 0; c < 64; c += LANES) {
     const Ints count = widen(read<Bytes>(reinterpret_cast<const uint8_t*>(&counts) + c));
     Floats value = __builtin_convertvector(count, Floats) * (1.f / 64);
-    if (output == FLOAT32_ROOT) value = square_root(value);
+    if (output == FLOAT32_ROOT || output == BFLOAT16_ROOT) value = square_root(value);
+    if (output == BFLOAT16_ROOT) value = (Floats)((Ints)value + 0x8000);  // no root of a count is a tie
     if (output == FLOAT32 || output == FLOAT32_ROOT) {
       store(reinterpret_cast<float*>(maps) + at + c, value);
     } else {
-      const Ints bits = output == BFLOAT16 ? (Ints)value >> 16 : larger(((Ints)value >> 13) - (112 << 10), Ints{});
+      const Ints bits = output == FLOAT16 ? larger(((Ints)value >> 13) - (112 << 10), Ints{}) : (Ints)value >> 16;
       write(reinterpret_cast<uint16_t*>(maps) + at + c, __builtin_convertvector(bits, Halves));
     }
   }
@@ -109,7 +107,7 @@ inline void maps(Images images, Index radius, Address out, int output, int threa
 
     for (Index cell_row = first; cell_row <= last; ++cell_row, std::swap(above, below)) {
       // Counting hides the wait for the output's cache lines: a pixel's share of them is four values.
-      const Index size = output == FLOAT16 || output == BFLOAT16 ? 2 : 4;
+      const Index size = output == FLOAT32 || output == FLOAT32_ROOT ? 4 : 2;
       auto* ahead = reinterpret_cast<char*>(out) + (image * rows + std::max(cell_row - 1, first)) * columns * 64 * size;
       for (Index x = 0; x < width; x += LANES) {
         Words sums[8] = {};

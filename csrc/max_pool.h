@@ -1,7 +1,7 @@
 // A max-pool for inference: it keeps no indices, and ReLU comes free.
 #pragma once
 
-#include "simd.h"
+#include "threads.h"
 
 namespace max_pool {
 
@@ -9,9 +9,6 @@ namespace max_pool {
 struct Windows {
   Index width, columns, size, stride, padding;
 };
-
-// Written so that NaN passes through.
-INLINE Floats larger(Floats best, Floats x) { return (x > best) | (x != x) ? x : best; }
 
 // The rows of a window are merged first, which overlapping windows then share.
 template <class T>

@@ -31,6 +31,22 @@ void mix_from_taps(const Mixture* mixtures, Index size, const T* taps, Index tap
   }
 }
 
+// taps[t][0..count) += sum over g of mixtures[g][t] * sums[g][0..count), where both have this `pitch`.
+inline void mix_into_taps(const Mixture* mixtures, Index size, const float* sums, Index pitch, Index count,
+                          float* taps) {
+  for (Index at = 0; at < count; at += 2 * LANES) {
+    Floats tap[TAPS][2];
+#pragma GCC unroll 18
+    for (int i = 0; i < 2 * TAPS; ++i) tap[i / 2][i % 2] = load(taps + i / 2 * pitch + at + i % 2 * LANES);
+    for (Index g = 0; g < size; ++g)
+#pragma GCC unroll 18
+      for (int i = 0; i < 2 * TAPS; ++i)
+        tap[i / 2][i % 2] += mixtures[g][i / 2] * load(sums + g * pitch + at + i % 2 * LANES);
+#pragma GCC unroll 18
+    for (int i = 0; i < 2 * TAPS; ++i) store(taps + i / 2 * pitch + at + i % 2 * LANES, tap[i / 2][i % 2]);
+  }
+}
+
 // out[:, f] = x[:, f] @ (sum over t of mixtures[f][t] * taps[t]), with the taps packed as [tap][panel][depth][PANEL].
 template <class T>
 void multiply_by_taps(const Maps x, const Word* taps, const Mixture* mixtures, const Maps out, int threads) {
@@ -53,7 +69,7 @@ void multiply_by_taps(const Maps x, const Word* taps, const Mixture* mixtures, c
                         panels * depth * PANEL * PER, lines * PANEL * PER, reinterpret_cast<T*>(weights), PITCH * PER);
           for (Index g = 0; g < size; ++g) {
             runs[0] = {g * x.position_stride / PER + k, lines, weights + g * PITCH};
-            multiply<T>(rows.data(), x.images, 1, runs, sums + g * x.images * PANEL, runs[0].weights, k == 0);
+            multiply<T>({rows.data(), x.images}, runs, {sums + g * x.images * PANEL, PANEL, k == 0}, runs[0].weights);
           }
         }
         for (Index i = 0; i < x.images; ++i)
@@ -64,48 +80,38 @@ void multiply_by_taps(const Maps x, const Word* taps, const Mixture* mixtures, c
 }
 
 // out[:, t] += sum over f of mixtures[f][t] * grad[:, f].T @ x[:, f]. Both are packed as [panel][f][depth][PANEL].
+// `out` is [shares * outputs, TAPS, channels]: each share of the products has sums of its own, and so its own tasks.
 template <class T>
-void correlate(const Word* grad, const Word* x, Index products, Index depth, const Mixture* mixtures, const Maps out,
-               int threads) {
+void correlate(const Word* grad, const Word* x, Index products, Index depth, const Mixture* mixtures, Index shares,
+               const Maps out, int threads) {
   constexpr Index AREA = PANEL * PANEL, PITCH = AREA + PANEL;
+  const Index outputs = out.images / shares, row_panels = ceil_div(outputs, PANEL);
   const Index panels = ceil_div(out.channels, PANEL), matrix = depth * PANEL;
-  parallel_for(ceil_div(out.images, PANEL) * panels, threads, (GROUP + TAPS) * PITCH * sizeof(float),
-               [=](Index task, void* scratch) {
-                 const Index row = task / panels * PANEL, column = task % panels * PANEL,
-                             count = std::min<Index>(PANEL, out.images - row);
-                 float *taps = static_cast<float*>(scratch), *sums = taps + TAPS * PITCH;
-                 std::fill_n(taps, TAPS * PITCH, 0.f);
-                 const Word* rows[PANEL];
-                 for (Index r = 0; r < count; ++r) rows[r] = grad + task / panels * products * matrix + r;
-                 std::vector<Run> runs;
-                 for (Index first = 0; first < products; first += GROUP) {
-                   const Index size = std::min<Index>(GROUP, products - first);
-                   for (Index f = first; f < first + size; ++f) {
-                     runs.clear();
-                     add_runs(runs, f * matrix, PANEL, depth, x + (task % panels * products + f) * matrix);
-                     multiply<T>(rows, count, PANEL, runs, sums + (f - first) * PITCH, runs[0].weights + matrix);
-                   }
-                   for (Index at = 0; at < count * PANEL; at += 2 * LANES) {
-                     Floats tap[TAPS][2];
-#pragma GCC unroll 18
-                     for (int i = 0; i < 2 * TAPS; ++i)
-                       tap[i / 2][i % 2] = load(taps + i / 2 * PITCH + at + i % 2 * LANES);
-                     for (Index g = 0; g < size; ++g)
-#pragma GCC unroll 18
-                       for (int i = 0; i < 2 * TAPS; ++i)
-                         tap[i / 2][i % 2] += mixtures[first + g][i / 2] * load(sums + g * PITCH + at + i % 2 * LANES);
-#pragma GCC unroll 18
-                     for (int i = 0; i < 2 * TAPS; ++i)
-                       store(taps + i / 2 * PITCH + at + i % 2 * LANES, tap[i / 2][i % 2]);
-                   }
-                 }
-                 for (Index r = 0; r < count; ++r)
-                   for (int t = 0; t < TAPS; ++t)
-                     for (Index c = 0, left = out.channels - column; c < PANEL; c += LANES, left -= LANES) {
-                       float* to = out.at<float>(row + r, t, column + c);
-                       store(to, load(to, left) + load(taps + t * PITCH + r * PANEL + c), left);
-                     }
-               });
+  const auto work = [=](Index task, void* scratch) {
+    const Index share = task / (row_panels * panels), row_panel = task / panels % row_panels, panel = task % panels;
+    const Index row = row_panel * PANEL, column = panel * PANEL, count = std::min<Index>(PANEL, outputs - row);
+    float *taps = static_cast<float*>(scratch), *sums = taps + TAPS * PITCH;
+    std::fill_n(taps, TAPS * PITCH, 0.f);
+    const Word* rows[PANEL];
+    for (Index r = 0; r < count; ++r) rows[r] = grad + row_panel * products * matrix + r;
+    std::vector<Run> runs;
+    for (Index first = products * share / shares, end = products * (share + 1) / shares; first < end; first += GROUP) {
+      const Index size = std::min<Index>(GROUP, end - first);
+      for (Index f = first; f < first + size; ++f) {
+        runs.clear();
+        add_runs(runs, f * matrix, PANEL, depth, x + (panel * products + f) * matrix);
+        multiply<T>({rows, count, PANEL}, runs, {sums + (f - first) * PITCH}, runs[0].weights + matrix);
+      }
+      mix_into_taps(mixtures + first, size, sums, PITCH, count * PANEL, taps);
+    }
+    for (Index r = 0; r < count; ++r)
+      for (int t = 0; t < TAPS; ++t)
+        for (Index c = 0, left = out.channels - column; c < PANEL; c += LANES, left -= LANES) {
+          float* to = out.at<float>(share * outputs + row + r, t, column + c);
+          store(to, load(to, left) + load(taps + t * PITCH + r * PANEL + c), left);
+        }
+  };
+  parallel_for(shares * row_panels * panels, threads, (GROUP + TAPS) * PITCH * sizeof(float), work);
 }
 
 }  // namespace mixed

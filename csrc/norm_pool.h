@@ -32,7 +32,7 @@ void forward(const Maps x, const float* gains, const Pooling pooling, const Maps
           const auto [best, winner] =
               pooling.maximum(row, column, [&](Index p) { return sign * load(x.at<T>(image, p, c), left); });
           store(extremes.at<T>(image, cell, c), sign * best, left);
-          write(winners.at<uint8_t>(image, cell, c), __builtin_convertvector(winner, Bytes), left);
+          write(winners.at<uint8_t>(image, cell, c), low_bytes(winner), left);
         }
       }
       seen = end;

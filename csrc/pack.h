@@ -20,22 +20,6 @@ INLINE void pack_line(const Floats (&rows)[PER_WORD<T>], Word* line) {
   }
 }
 
-// Transposes a square of vectors by interleaving its halves log2(LANES) times.
-INLINE void transpose(Floats (&square)[LANES]) {
-  Ints low;
-  for (int lane = 0; lane < LANES; ++lane) low[lane] = lane / 2 + lane % 2 * LANES;
-#pragma GCC unroll 4
-  for (int round = 1; round < LANES; round *= 2) {
-    Floats mixed[LANES];
-#pragma GCC unroll 8
-    for (int i = 0; i < LANES / 2; ++i) {
-      mixed[2 * i] = __builtin_shuffle(square[i], square[i + LANES / 2], low);
-      mixed[2 * i + 1] = __builtin_shuffle(square[i], square[i + LANES / 2], low + LANES / 2);
-    }
-    std::copy_n(mixed, LANES, square);
-  }
-}
-
 // Matrix m, panel p goes to out + m * matrix_words + p * panel_words. Either the columns of a matrix are
 // adjacent in memory, or its depth is, or the matrices are and then the depth (nn.Conv2d's own order).
 template <class Source, class T>

@@ -1,30 +1,34 @@
 // What the kernels on pairs share: a pair's hidden map relu(a[i] + b[j]), and max-pooling with stride 2.
 #pragma once
 
-#include "simd.h"
+#include "threads.h"
 
 struct Pairs {
   Maps a, b;
   Address probes, gallery;  // int64 [count]
-  Index count;
+  Index count, symmetric;
 
   Index i(Index pair) const { return reinterpret_cast<const Index*>(probes)[pair]; }
   Index j(Index pair) const { return reinterpret_cast<const Index*>(gallery)[pair]; }
 
   template <class T>
   INLINE Floats hidden(Index i, Index j, Index position, Index c) const {
-    return relu(load(a.at<T>(i, position, c), a.channels - c) + load(b.at<T>(j, position, c), a.channels - c));
+    const Floats x = load(a.at<T>(i, position, c), a.channels - c), y = load(b.at<T>(j, position, c), a.channels - c);
+    return symmetric ? absolute(x - y) : relu(x + y);
   }
 
-  // Adds the hidden map's gradient, where its ReLU was open, to the float32 gradients of the two maps.
+  // Adds the hidden map's gradient to the float32 gradients of the two maps. b's may have no address.
   template <class T>
   INLINE void add_grad(Index i, Index j, Index position, Index c, Floats grad, const Maps& a_grad,
                        const Maps& b_grad) const {
-    const Floats open = hidden<T>(i, j, position, c) <= 0 ? Floats{} : grad;
-    float *a_sum = a_grad.at<float>(i, position, c), *b_sum = b_grad.at<float>(j, position, c);
     const Index left = a.channels - c;
-    store(a_sum, load(a_sum, left) + open, left);
-    store(b_sum, load(b_sum, left) + open, left);
+    const Floats x = load(a.at<T>(i, position, c), left), y = load(b.at<T>(j, position, c), left), zero = {};
+    const Floats passed = symmetric ? (x == y ? zero : x < y ? -grad : grad) : (x + y <= 0 ? zero : grad);
+    float* a_sum = a_grad.at<float>(i, position, c);
+    store(a_sum, load(a_sum, left) + passed, left);
+    if (!b_grad.address) return;
+    float* b_sum = b_grad.at<float>(j, position, c);
+    store(b_sum, load(b_sum, left) + (symmetric ? -passed : passed), left);
   }
 };
 
@@ -63,12 +67,16 @@ struct Pooling {
     const Floats shift = load(bias + c, left);
     for (Index row = 0, cell = 0; row < rows; ++row)
       for (Index column = 0; column < columns; ++column, ++cell) {
+        if (!winners.address) {
+          Floats best = Floats{} - __builtin_inff();
+          window(row, column, [&](int, Index position) { best = larger(best, value(position)); });
+          store(out.at<T>(image, cell, c), relu(best + shift), left);
+          continue;
+        }
         auto [best, winner] = maximum(row, column, value);
         best += shift;
         store(out.at<T>(image, cell, c), relu(best), left);
-        if (winners.address)
-          write(winners.at<uint8_t>(image, cell, c), __builtin_convertvector(best <= 0 ? Ints{} + DEAD : winner, Bytes),
-                left);
+        write(winners.at<uint8_t>(image, cell, c), low_bytes(best <= 0 ? Ints{} + DEAD : winner), left);
       }
   }
 

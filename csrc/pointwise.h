@@ -1,39 +1,51 @@
-// The light head: pool(relu(conv1x1(relu(a[i] + b[j])))). No pair's maps leave the cache.
+// The light head: pool(relu(conv1x1(a pair's hidden map))). No pair's maps leave the cache.
 #pragma once
 
 #include "pack.h"
 #include "pairs.h"
+#include "quantise.h"
 
 namespace pointwise {
 
+// In int8 each pair's hidden map has a scale of its own.
 template <class T>
-void forward(const Pairs pairs, const Word* weights, const float* bias, const Pooling pooling, const Maps out,
-             const Maps winners, int threads) {
-  const Index positions = pairs.a.positions, channels = pairs.a.channels, depth = channels / PER_WORD<T>;
-  const Index group = std::max<Index>(150 / positions, 1),
-              pitch = (ceil_div(depth, 16) | 1) * 16;  // odd lines: no set conflicts
-  const Index bytes = group * positions * (PANEL + pitch) * sizeof(Word);
+void forward(const Pairs pairs, const Word* weights, const ColumnScales* column_scales, const float* bias,
+             const Pooling pooling, const Maps out, const Maps winners, int threads) {
+  using S = Stored<T>;
+  const Index positions = pairs.a.positions, channels = pairs.a.channels, depth = ceil_div(channels, PER_WORD<T>);
+  const Index group = std::max<Index>(150 / positions, 1), most = group * positions;
+  const Index pitch = (ceil_div(depth, 16) | 1) * 16;  // an odd number of lines avoids conflicts in the cache's sets
+  const Index bytes = most * ((PANEL + pitch) * sizeof(Word) + sizeof(Word*) + sizeof(RowScale));
 
   parallel_for(ceil_div(pairs.count, group), threads, bytes, [=](Index task, void* scratch) {
     const Index first = task * group, count = std::min(group, pairs.count - first);
     auto* sums = static_cast<float*>(scratch);
-    auto* hidden = reinterpret_cast<Word*>(sums + group * positions * PANEL);
-    std::vector<const Word*> rows;
+    auto* hidden = reinterpret_cast<Word*>(sums + most * PANEL);
+    auto* rows = reinterpret_cast<const Word**>(hidden + most * pitch);
+    auto* row_scales = reinterpret_cast<RowScale*>(rows + most);
     const Pairs local = pairs;
-    for (Index pair = first; pair < first + count; ++pair)
-      for (Index p = 0, i = local.i(pair), j = local.j(pair); p < positions; ++p, hidden += pitch) {
-        rows.push_back(hidden);
+    for (Index n = 0, row = 0; n < count; ++n) {
+      const Index i = local.i(first + n), j = local.j(first + n);
+      Range range;
+      for (Index p = 0; IS_INT8<T> && p < positions; ++p)
+        for (Index c = 0; c < channels; c += LANES) range.take(local.hidden<S>(i, j, p, c));
+      const Coder<T> coder(range);
+      for (Index p = 0; p < positions; ++p, ++row) {
+        rows[row] = hidden + row * pitch, row_scales[row] = coder.scale;
         for (Index c = 0; c < channels; c += LANES)
-          store(reinterpret_cast<T*>(hidden) + c, local.hidden<T>(i, j, p, c));
+          coder.put(reinterpret_cast<T*>(hidden + row * pitch) + c, local.hidden<S>(i, j, p, c));
       }
+    }
     std::vector<Run> runs;
     for (Index column = 0; column < out.channels; column += PANEL) {
+      const Index left = out.channels - column;
       runs.clear();
       add_runs(runs, 0, 1, depth, weights + column * depth);
-      multiply<T>(rows.data(), rows.size(), 1, runs, sums, weights + (column + PANEL) * depth);
+      multiply<T>({rows, count * positions, 1, row_scales}, runs, {sums, left}, weights + (column + PANEL) * depth,
+                  column_scales + column / PANEL);
       for (Index n = 0; n < count; ++n)
-        for (int c = 0; c < PANEL; c += LANES)
-          pooling.pool<T>([&](Index p) { return load(sums + (n * positions + p) * PANEL + c); }, bias, out, winners,
+        for (int c = 0; c < PANEL && c < left; c += LANES)
+          pooling.pool<S>([&](Index p) { return load(sums + (n * positions + p) * PANEL + c); }, bias, out, winners,
                           first + n, column + c);
     }
   });

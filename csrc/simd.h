@@ -1,4 +1,4 @@
-// Vectors as wide as this build's instruction set, and the loop that spreads tasks over threads.
+// Vectors as wide as this build's instruction set.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 #include <memory>
 #include <stdexcept>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #ifdef __x86_64__
@@ -22,6 +23,7 @@ constexpr int LANES = 4;
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 
 using Index = int64_t;
 using Address = uintptr_t;
@@ -33,6 +35,10 @@ using Bytes = uint8_t __attribute__((vector_size(LANES)));
 
 struct BFloat16 {
   uint16_t bits;
+};
+
+struct Int8 {
+  uint8_t bits;  // signed in weights, and unsigned in maps
 };
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -68,18 +74,65 @@ INLINE void store(float* to, Floats value, Index count = LANES) { write(to, valu
 #ifdef __AVX512F__
 // GCC splits a generic widening into two half-width steps.
 INLINE Ints widen(Bytes bytes) { return (Ints)_mm512_cvtepu8_epi32((__m128i)bytes); }
+INLINE Bytes low_bytes(Ints x) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)x); }
 INLINE Floats load(const BFloat16* from, Index count = LANES) {
   return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)read<Halves>(from, count)) << 16);
 }
 INLINE void store(BFloat16* to, Floats value, Index count = LANES) {
   write(to, (Halves)_mm512_cvtneps_pbh((__m512)value), count);
 }
+#elif defined(__AVX2__)
+INLINE Ints widen(Bytes bytes) { return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes)); }
+INLINE Bytes low_bytes(Ints x) {
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  return (Bytes)_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
 #else
 INLINE Ints widen(Bytes bytes) { return __builtin_convertvector(bytes, Ints); }
+INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 #endif
 
-// Written so that NaN passes through.
+// These two are written so that NaN passes through.
 INLINE Floats relu(Floats x) { return x < 0 ? Floats{} : x; }
+INLINE Floats larger(Floats best, Floats x) { return (x > best) | (x != x) ? x : best; }
+
+INLINE Floats absolute(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+INLINE Ints smaller(Ints a, Ints b) { return a < b ? a : b; }
+
+INLINE float total(Floats x) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int lane = 0; lane < LANES; ++lane) sum += x[lane];
+  return sum;
+}
+
+// a[FIRST], b[FIRST], a[FIRST + 1], b[FIRST + 1], ...
+template <int FIRST, int... LANE>
+INLINE Floats interleaved(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (FIRST + LANE / 2 + LANE % 2 * LANES)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(FIRST + LANE / 2 + LANE % 2 * LANES)...});
+#endif
+}
+
+// Transposes a square of vectors by interleaving its halves log2(LANES) times.
+INLINE void transpose(Floats (&square)[LANES]) {
+  constexpr auto lanes = std::make_integer_sequence<int, LANES>();
+#pragma GCC unroll 4
+  for (int round = 1; round < LANES; round *= 2) {
+    Floats mixed[LANES];
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES / 2; ++i) {
+      mixed[2 * i] = interleaved<0>(square[i], square[i + LANES / 2], lanes);
+      mixed[2 * i + 1] = interleaved<LANES / 2>(square[i], square[i + LANES / 2], lanes);
+    }
+    std::copy_n(mixed, LANES, square);
+  }
+}
 
 INLINE Floats square_root(Floats x) {
 #pragma omp simd
@@ -87,15 +140,28 @@ INLINE Floats square_root(Floats x) {
   return x;
 }
 
+// The type that a kernel multiplies in. int8 products take float32 maps, and give them.
+enum Precision { FLOAT32, BFLOAT16, INT8 };
+
+template <class T>
+constexpr bool IS_INT8 = std::is_same_v<T, Int8>;
+template <class T>
+using Stored = std::conditional_t<IS_INT8<T>, float, T>;
+
 // Calls body(float{}) or body(BFloat16{}).
 template <class Body>
-void with_type(bool bfloat16, Body body) {
-  if (!bfloat16) return body(float{});
+void with_float_type(int precision, Body body) {
+  if (precision == FLOAT32) return body(float{});
 #ifdef __AVX512F__
-  body(BFloat16{});
-#else
-  throw std::invalid_argument("bfloat16 arithmetic needs the avx512 build");
+  if (precision == BFLOAT16) return body(BFloat16{});
 #endif
+  throw std::invalid_argument("this kernel, in this build, lacks that precision");
+}
+
+template <class Body>
+void with_any_type(int precision, Body body) {
+  if (precision == INT8) return body(Int8{});
+  with_float_type(precision, body);
 }
 
 // Cache-line aligned and not initialised.
@@ -110,32 +176,6 @@ class Buffer {
   explicit Buffer(Index count) : lines(new Line[ceil_div(count * sizeof(T), 64)]) {}
   operator T*() const { return reinterpret_cast<T*>(lines.get()); }
 };
-
-// While one lives, its thread takes subnormal numbers as zero. The tiny gradients of a well-fitted batch would
-// otherwise make a product ten times slower.
-struct FlushToZero {
-#ifdef __x86_64__
-  const unsigned before = _mm_getcsr();
-  FlushToZero() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
-  ~FlushToZero() { _mm_setcsr(before); }
-#endif
-};
-
-// Runs body(task, scratch) for each task; a thread's scratch of `bytes` lasts from one task to the next.
-// No task depends on which thread takes it, so results have the same bits at any thread count.
-template <class Body>
-void parallel_for(Index tasks, int threads, Index bytes, Body body) {
-  threads = std::clamp<Index>(tasks, 1, threads);
-  const Index share = ceil_div(bytes, 128) * 128;
-  const Buffer<char> scratch(threads * share);
-  Index next = 0;
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (int thread = 0; thread < threads; ++thread) {
-    const FlushToZero flushing;
-    for (Index task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;)
-      body(task, static_cast<void*>(scratch + thread * share));
-  }
-}
 
 // A tensor [images, positions, channels] whose channels are adjacent.
 struct Maps {

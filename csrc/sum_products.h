@@ -9,7 +9,7 @@ struct Walk {
   Index offset, image, row, column;
 };
 
-// `source` counts in words and `target` in elements.
+// `source` counts in bytes and `target` in elements.
 struct Job {
   Index rows, height, width, columns, bias, first_term, last_term;
   Walk source, target;
@@ -19,12 +19,12 @@ struct Region {
   Index top, left, height, width;
 
   bool holds(Index y, Index x) const {
-    return uint64_t(y - top) < uint64_t(height) & uint64_t(x - left) < uint64_t(width);
+    return (uint64_t(y - top) < uint64_t(height)) & (uint64_t(x - left) < uint64_t(width));
   }
   bool operator==(const Region& other) const { return !std::memcmp(this, &other, sizeof other); }
 };
 
-// A term counts for the rows within its `reach`. A job's first term reaches them all.
+// A term counts for the rows within its `reach`. A job's first term reaches them all, and in int8 each does.
 struct Term {
   Index source, offset, depth, weights, panel_words;
   Region reach;
@@ -39,6 +39,8 @@ struct Products {
   const Word* weights;
   const float* bias;
   bool relu;
+  const RowScale* image_scales;  // in int8
+  const ColumnScales* column_scales;
 };
 
 template <class T, class Out>
@@ -71,6 +73,7 @@ void sum_products(const Products& p, const Out* addend, Out* out, int threads) {
     auto* sums = static_cast<float*>(scratch);
     const Word *rows[MOST_ROWS], *reached[MOST_ROWS];
     Index targets[MOST_ROWS];
+    RowScale row_scales[MOST_ROWS];
     int ys[MOST_ROWS], xs[MOST_ROWS], places[MOST_ROWS];
     Index x = task.first_row % job.width, y = task.first_row / job.width % job.height,
           i = task.first_row / job.width / job.height;
@@ -78,7 +81,8 @@ void sum_products(const Products& p, const Out* addend, Out* out, int threads) {
       const auto place = [&](const Walk& walk) {
         return walk.offset + i * walk.image + y * walk.row + x * walk.column;
       };
-      rows[r] = reinterpret_cast<const Word*>(p.sources[0]) + place(job.source);
+      rows[r] = reinterpret_cast<const Word*>(p.sources[0] + place(job.source));
+      if constexpr (IS_INT8<T>) row_scales[r] = p.image_scales[i];
       targets[r] = place(job.target), ys[r] = y, xs[r] = x;
       if (++x == job.width) x = 0, ++y;
       if (y == job.height) y = 0, ++i;
@@ -89,6 +93,7 @@ void sum_products(const Products& p, const Out* addend, Out* out, int threads) {
       const auto weights = [&](const Term* term, Index panel) {
         return p.weights + term->weights + panel * term->panel_words;
       };
+      const Index column = panel * PANEL, left = job.columns - column;
       if (begin == end) std::fill_n(sums, task.rows * PANEL, 0.f);
       // Each term passes over all its rows at once, so a task reads every weight once and multiplies no padding.
       for (const Term *first = begin, *term = begin; first != end; first = term) {
@@ -99,21 +104,20 @@ void sum_products(const Products& p, const Out* addend, Out* out, int threads) {
         }
         const Word* next = term != end ? weights(term, panel) : weights(begin, panel + 1);
         if (first == begin) {
-          multiply<T>(rows, task.rows, p.step, runs, sums, next);
+          multiply<T>({rows, task.rows, p.step, row_scales}, runs, {sums, left}, next, p.column_scales + panel);
           continue;
         }
         Index count = 0;
         for (Index r = 0; r < task.rows; ++r)
           reached[count] = rows[r], places[count] = r, count += reach.holds(ys[r], xs[r]);
-        if (count) multiply<T>(reached, count, p.step, runs, sums, next, false, places);
+        if (count) multiply<T>({reached, count, p.step}, runs, {sums, left, false, places}, next);
       }
 
-      const Index column = panel * PANEL, left = job.columns - column;
       const bool clip = p.relu;
       Floats bias[PANEL / LANES] = {};
       for (int c = 0; p.bias && c < PANEL; c += LANES) bias[c / LANES] = load(p.bias + job.bias + column + c, left - c);
       for (Index r = 0; r < task.rows; ++r)
-        for (int c = 0; c < PANEL; c += LANES) {
+        for (int c = 0; c < PANEL && c < left; c += LANES) {
           Floats value = load(sums + r * PANEL + c) + bias[c / LANES];
           if (addend) value += load(addend + targets[r] + column + c, left - c);
           store(out + targets[r] + column + c, clip ? relu(value) : value, left - c);

@@ -31,7 +31,7 @@ def _kernel(radius: int, dtype: torch.dtype) -> Any:
     return cupy.RawKernel(source(radius, dtype), "color_texture_maps", options=("--std=c++17",))
 
 
-def empty(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
+def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     return like.new_empty(shape, dtype=dtype)
 
 

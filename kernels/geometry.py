@@ -7,12 +7,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-def spans(length: int, most: int) -> list[slice]:
-    """Nearly equal parts of at most `most`."""
-    size = -(-length // max(-(-length // max(most, 1)), 1))
-    return [slice(start, min(start + size, length)) for start in range(0, length, max(size, 1))]
-
-
 def strided(length: int, stride: int) -> int:
     """How many of 0, stride, 2 * stride... are below `length`."""
     return -(-length // stride)
@@ -55,6 +49,11 @@ class Branch(NamedTuple):
     @property
     def channels(self) -> slice:
         return slice(self.start, self.start + self.width)
+
+    @property
+    def reach(self) -> int:
+        """The padding that keeps a map's size."""
+        return self.rate * (self.size // 2)
 
     def taps(self) -> list[Tap]:
         steps = [self.rate * (step - self.size // 2) for step in range(self.size)]
@@ -108,12 +107,16 @@ class Pooling(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """Pair n is relu(a[probes[n]] + b[gallery[n]]). Maps are contiguous [images, positions, channels]."""
+    """Pair n's hidden map is relu(a[probes[n]] + b[gallery[n]]), or if `symmetric` their absolute difference.
+
+    Maps are contiguous [images, positions, channels].
+    """
 
     a: Tensor
     b: Tensor
     probes: Tensor
     gallery: Tensor
+    symmetric: bool = False
 
     @property
     def total(self) -> int:
@@ -121,3 +124,11 @@ class Pairs(NamedTuple):
 
     def part(self, which: slice) -> "Pairs":
         return self._replace(probes=self.probes[which], gallery=self.gallery[which])
+
+
+class PairGrads(NamedTuple):
+    """The float32 gradients that a fusion layer's kernels add to. The weight's is [outputs, taps, channels]."""
+
+    a: Tensor
+    b: Tensor | None
+    weight: Tensor

@@ -1,16 +1,22 @@
 """What the Triton launchers share."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+# On sm_90, ptxas before 13.3 can overwrite the registers of a pipelined product (Triton's issue 9433).
+# So a product whose operand is computed, and not just loaded, takes this many stages.
+UNPIPELINED = 1
 
-class Tiles(NamedTuple):
+
+class Blocks(NamedTuple):
     """A block of `rows` x `columns` outputs, summed `depth` at a time. Every one fits 99 KB of shared memory."""
 
     rows: int
@@ -29,11 +35,27 @@ class Tiles(NamedTuple):
         }
 
 
-def product_tiles(dtype: torch.dtype, columns: int) -> Tiles:
-    """Never a matter of the batch size, so that a new one compiles nothing."""
-    if dtype == torch.float32:
-        return Tiles(64, 64, 32, 4, 3)
-    return Tiles(128, 128, 64, 8, 3) if columns > 64 else Tiles(128, 64, 64, 4, 3)
+# The shapes that ops/chooser.py races, by number. None depends on the batch, so a new size compiles nothing.
+HALF_BLOCKS = Blocks(128, 128, 64, 8, 3), Blocks(128, 64, 64, 4, 3), Blocks(64, 64, 64, 4, 4)
+FLOAT_BLOCKS = Blocks(64, 64, 32, 4, 3), Blocks(128, 64, 32, 8, 3), Blocks(64, 32, 32, 4, 3)
+
+
+def product_blocks(dtype: torch.dtype, number: int) -> Blocks:
+    return (FLOAT_BLOCKS if dtype == torch.float32 else HALF_BLOCKS)[number]
+
+
+@triton.jit
+def _nearest_tf32(x):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, x)
+
+
+@triton.jit
+def multiply_add(a, b, total, PRECISION: tl.constexpr):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+    """total + a @ b. The tensor cores would truncate to TF32, which biases a sum, so this rounds first."""
+    if PRECISION == "tf32":
+        a, b = _nearest_tf32(a), _nearest_tf32(b)
+    return tl.dot(a, b, total, input_precision=PRECISION)
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -44,14 +66,30 @@ def precision(dtype: torch.dtype) -> str:
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Runs on the first argument's device, whichever device is current."""
+    if constants.get("PRECISION") == "tf32":
+        constants["num_stages"] = UNPIPELINED  # rounding puts an operand in registers
     with torch.cuda.device_of(arguments[0]):
         kernel[grid](*arguments, **constants)
 
 
+def _on_side_stream() -> bool:
+    return torch.cuda.current_stream() != torch.cuda.default_stream()
+
+
 def table(rows: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
-    """Callers cache these for good, since a CUDA graph keeps their addresses."""
-    with torch.inference_mode(False):
-        return torch.tensor(rows, dtype=dtype).to(device)
+    """Callers cache these for good, since a CUDA graph keeps their addresses.
+
+    torch.compile warms up on a side stream, sends that thread's allocations to its graphs' own pool, and refuses an op
+    that keeps one. So there another thread makes the copy.
+    """
+    if not torch.cuda.is_available() or not _on_side_stream():
+        with torch.inference_mode(False):
+            return torch.tensor(rows, dtype=dtype).to(device)
+    made: list[Tensor] = []
+    thread = threading.Thread(target=lambda: made.append(torch.tensor(rows, dtype=dtype).to(device)))
+    thread.start()
+    thread.join()
+    return made[0]
 
 
 def padded(size: int) -> int:

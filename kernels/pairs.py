@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ppmn_fast.kernels.geometry import Pairs, Pooling
+from ppmn_fast.kernels.geometry import PairGrads, Pairs, Pooling
 from ppmn_fast.kernels.launching import launch
 
 DEAD = tl.constexpr(255)  # the winner of a window whose ReLU is shut
@@ -31,8 +31,19 @@ def relu(x):
 
 
 @triton.jit
-def hidden(a, b, mask):
-    return relu(tl.load(a, mask, 0.0) + tl.load(b, mask, 0.0))
+def hidden(a, b, mask, SYMMETRIC: tl.constexpr):
+    x, y = tl.load(a, mask, 0.0), tl.load(b, mask, 0.0)
+    return tl.abs(x - y) if SYMMETRIC else relu(x + y)
+
+
+@triton.jit
+def through_hidden(grad, mine, other, SYMMETRIC: tl.constexpr):
+    """The hidden map's gradient, as that of one of its two maps."""
+    if SYMMETRIC:
+        passed = tl.where(mine == other, 0.0, tl.where(mine < other, -grad, grad))
+    else:
+        passed = tl.where(mine + other <= 0, 0.0, grad)
+    return passed
 
 
 @triton.jit
@@ -73,38 +84,36 @@ def unpooled(
     return total.to(grad.dtype.element_ty)
 
 
-def each_side(pairs: Pairs, a_grad: Tensor, b_grad: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """(maps, the other side's maps, the other side's indices, order, starts, gradient) for a, then for b.
+def each_side(pairs: Pairs, sums: PairGrads) -> Iterator[tuple[Tensor, ...]]:
+    """(maps, the other side's maps, the other side's indices, order, starts, gradient) for a, then for b if wanted.
 
     Picture n's pairs are order[starts[n]:starts[n + 1]]. One program sums them all, so there are no atomics.
     """
-    sides = (pairs.a, pairs.probes, a_grad), (pairs.b, pairs.gallery, b_grad)
+    sides = (pairs.a, pairs.probes, sums.a), (pairs.b, pairs.gallery, sums.b)
     for (own, indices, out), (other, partners, _) in zip(sides, reversed(sides)):
-        ranked, order = indices.sort(stable=True)
-        yield (
-            own,
-            other,
-            partners,
-            order,
-            torch.searchsorted(ranked, torch.arange(len(own) + 1, device=own.device)),
-            out,
-        )
+        if out is not None:
+            ranked, order = indices.sort(stable=True)
+            starts = torch.searchsorted(ranked, torch.arange(len(own) + 1, device=own.device))
+            yield own, other, partners, order, starts, out
 
 
 @triton.jit(do_not_specialize_on_alignment=["partners"])
-def _add_pair_grads(own, other, partners, order, starts, out, grad, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _add_pair_grads(
+    own, other, partners, order, starts, out, grad, SIZE: tl.constexpr, SYMMETRIC: tl.constexpr, BLOCK: tl.constexpr
+):
     BLOCKS: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
     picture, at = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     mine, total = tl.load(own + picture * SIZE + at, at < SIZE), tl.load(out + picture * SIZE + at, at < SIZE)
     for k in range(tl.load(starts + picture), tl.load(starts + picture + 1)):
         pair = tl.load(order + k)
-        shut = mine + tl.load(other + tl.load(partners + pair) * SIZE + at, at < SIZE) <= 0
-        total += tl.where(shut, 0.0, tl.load(grad + pair * SIZE + at, at < SIZE))
+        theirs = tl.load(other + tl.load(partners + pair) * SIZE + at, at < SIZE)
+        total += through_hidden(tl.load(grad + pair * SIZE + at, at < SIZE).to(tl.float32), mine, theirs, SYMMETRIC)
     tl.store(out + picture * SIZE + at, total, at < SIZE)
 
 
-def add_pair_grads(pairs: Pairs, grad: Tensor, a_grad: Tensor, b_grad: Tensor) -> None:
-    """Adds each pair's gradient, where its ReLU was open, to the float32 gradients of its two maps."""
+def add_pair_grads(pairs: Pairs, grad: Tensor, sums: PairGrads) -> None:
+    """Adds the gradient of each pair's hidden map to those of its two maps."""
     size = grad[0].numel()
-    for side in each_side(pairs, a_grad, b_grad):
-        launch(_add_pair_grads, (len(side[0]) * triton.cdiv(size, 1024),), *side, grad, SIZE=size, BLOCK=1024)
+    for side in each_side(pairs, sums):
+        grid = len(side[0]) * triton.cdiv(size, 1024)
+        launch(_add_pair_grads, (grid,), *side, grad, SIZE=size, SYMMETRIC=pairs.symmetric, BLOCK=1024)

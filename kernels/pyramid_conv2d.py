@@ -1,6 +1,6 @@
 """The direct convolution and its gradients in Triton, every rate in one launch. Maps are contiguous [N, H, W, C].
 
-A tile's rows come from one region of the map, across the batch, so a tap is real for all of them or for none.
+A block's rows come from one region of the map, across the batch, so a tap is real for all of them or for none.
 Packed weights are [outputs, taps, channels].
 """
 
@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ppmn_fast.kernels.geometry import Branch, Region, regions
-from ppmn_fast.kernels.launching import launch, precision, product_tiles, table
+from ppmn_fast.kernels.launching import launch, multiply_add, precision, product_blocks, table
 
 Branches = tuple[Branch, ...]
 
@@ -53,15 +53,15 @@ def _convolve(
     images = images.to(tl.int64)
     counts = tl.cdiv(images * tl.load(every + 2) * tl.load(every + 3), BM) * tl.load(every + 6)
     passed = tl.cumsum(counts, 0) <= tl.program_id(0)
-    job, tile = jobs + 8 * tl.sum(passed.to(tl.int32)), tl.program_id(0) - tl.sum(tl.where(passed, counts, 0))
+    job, block = jobs + 8 * tl.sum(passed.to(tl.int32)), tl.program_id(0) - tl.sum(tl.where(passed, counts, 0))
     top, left, height, width = _region(job)
-    first_branch, last_branch, column_tiles, _ = _region(job + 4)
+    first_branch, last_branch, column_blocks, _ = _region(job + 4)
 
-    rows = tile // column_tiles * BM + tl.arange(0, BM)
+    rows = block // column_blocks * BM + tl.arange(0, BM)
     real = rows < images * height * width
     rows = tl.where(real, rows, 0)  # spare rows repeat a real one, so loads need no mask for them
     positions = ((rows // (height * width) * H + top + rows // width % height) * W + left + rows % width)[:, None]
-    columns, lanes = (tile % column_tiles).to(tl.int32) * BN + tl.arange(0, BN)[None, :], tl.arange(0, BK)
+    columns, lanes = (block % column_blocks).to(tl.int32) * BN + tl.arange(0, BN)[None, :], tl.arange(0, BK)
 
     total = tl.zeros((BM, BN), tl.float32)
     for number in range(first_branch, last_branch):
@@ -87,7 +87,7 @@ def _convolve(
                         inside[:, None] & (columns < size),
                         0.0,
                     )
-                total = tl.dot(a, b, total, input_precision=PRECISION)
+                total = multiply_add(a, b, total, PRECISION)
 
     if BACKWARD:
         wanted = columns < OUT
@@ -110,13 +110,13 @@ def _weight_grad(
     H: tl.constexpr, W: tl.constexpr, IN: tl.constexpr, OUT: tl.constexpr, SIZE: tl.constexpr, SOURCES: tl.constexpr,
     ALIGN: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """One tile of one tap's gradient, summed over the positions from which the tap is real."""
-    TILES: tl.constexpr = (IN + BN - 1) // BN
-    job, source = jobs + 8 * (tl.program_id(0) // (SOURCES * TILES)), tl.program_id(0) // TILES % SOURCES
+    """One block of one tap's gradient, summed over the positions from which the tap is real."""
+    ACROSS: tl.constexpr = (IN + BN - 1) // BN
+    job, source = jobs + 8 * (tl.program_id(0) // (SOURCES * ACROSS)), tl.program_id(0) // ACROSS % SOURCES
     top, left, height, width = _region(job)
-    number, tap, shift, row_tile = _region(job + 4)
+    number, tap, shift, row_block = _region(job + 4)
     _, start, size, _ = _branch(branches, number, ALIGN)
-    outputs, channels = row_tile * BM + tl.arange(0, BM), tl.program_id(0) % TILES * BN + tl.arange(0, BN)
+    outputs, channels = row_block * BM + tl.arange(0, BM), tl.program_id(0) % ACROSS * BN + tl.arange(0, BN)
     maps = first if source == 0 else second
     steps = tl.cdiv(images.to(tl.int64) * height * width, BK).to(tl.int32)
     height, width = tl.maximum(height, 1), tl.maximum(width, 1)
@@ -129,7 +129,7 @@ def _weight_grad(
         positions, real = ((n.to(tl.int64) * H + top + y) * W + left + x)[:, None], (n < images)[:, None]
         a = tl.load(grad + positions * OUT + start + outputs[None, :], real & (outputs < size)[None, :], 0.0)
         b = tl.load(maps + (positions + shift) * IN + channels[None, :], real & (channels < IN)[None, :], 0.0)
-        total = tl.dot(tl.trans(a), b, total, input_precision=PRECISION)
+        total = multiply_add(tl.trans(a), b, total, PRECISION)
         x += BK % width
         y += BK // width % height + (x >= width).to(tl.int32)
         n += BK // (height * width) + (y >= height).to(tl.int32)
@@ -157,23 +157,23 @@ class _Job(NamedTuple):
     region: Region
     first_branch: int
     last_branch: int
-    column_tiles: int
+    column_blocks: int
 
 
 @cache
 def _convolve_jobs(
-    branches: Branches, height: int, width: int, tile: int, channels: int | None, device: torch.device
+    branches: Branches, height: int, width: int, block: int, channels: int | None, device: torch.device
 ) -> tuple[Tensor, list[_Job]]:
     """Longest first. The input's gradient, of `channels`, sums every branch in each job."""
     if channels is None:
         jobs = [
-            _Job(region, number, number + 1, triton.cdiv(branch.width, tile))
+            _Job(region, number, number + 1, triton.cdiv(branch.width, block))
             for number, branch in enumerate(branches)
             for region in regions([branch], height, width)
         ]
     else:
         jobs = [
-            _Job(region, 0, len(branches), triton.cdiv(channels, tile)) for region in regions(branches, height, width)
+            _Job(region, 0, len(branches), triton.cdiv(channels, block)) for region in regions(branches, height, width)
         ]
     jobs.sort(
         key=lambda j: (
@@ -185,15 +185,15 @@ def _convolve_jobs(
 
 
 @cache
-def _weight_grad_jobs(branches: Branches, height: int, width: int, tile: int, device: torch.device) -> Tensor:
+def _weight_grad_jobs(branches: Branches, height: int, width: int, block: int, device: torch.device) -> Tensor:
     jobs = [
-        (*reach, number, tap.number, tap.dy * width + tap.dx, row_tile)
+        (*reach, number, tap.number, tap.dy * width + tap.dx, row_block)
         if reach.area
-        else (0, 0, 0, 0, number, tap.number, 0, row_tile)
+        else (0, 0, 0, 0, number, tap.number, 0, row_block)
         for number, branch in enumerate(branches)
         for tap in branch.taps()
         for reach in [tap.reach(height, width)]
-        for row_tile in range(triton.cdiv(branch.width, tile))
+        for row_block in range(triton.cdiv(branch.width, block))
     ]
     return table(sorted(jobs, key=lambda job: -job[2] * job[3]), device)
 
@@ -214,38 +214,39 @@ def convolve(
     packed: Tensor,
     branches: Branches,
     out: Tensor,
-    bias: Tensor | None = None,
-    relu: bool = False,
-    addend: Tensor | None = None,
+    bias: Tensor | None,
+    relu: bool,
+    addend: Tensor | None,
+    blocks: int,
     backward: bool = False,
 ) -> None:
     (images, height, width, channels), outputs = sources[0].shape, out.shape[3]
-    tiles = product_tiles(out.dtype, outputs)
-    job_table, jobs = _convolve_jobs(branches, height, width, tiles.columns, outputs if backward else None, out.device)
+    shape = product_blocks(out.dtype, blocks)
+    job_table, jobs = _convolve_jobs(branches, height, width, shape.columns, outputs if backward else None, out.device)
     branch_table, align = _branch_table(branches, out.device)
-    grid = sum(triton.cdiv(images * job.region.area, tiles.rows) * job.column_tiles for job in jobs)
+    grid = sum(triton.cdiv(images * job.region.area, shape.rows) * job.column_blocks for job in jobs)
     launch(
         _convolve, (grid,), sources[0], sources[-1], packed, bias, addend, out, job_table, branch_table, images,
         H=height, W=width, IN=channels, OUT=outputs, SIZE=branches[0].size, SOURCES=len(sources), JOBS=len(job_table),
-        ALIGN=align, BACKWARD=backward, RELU=relu, PRECISION=precision(out.dtype), **tiles.options(),
+        ALIGN=align, BACKWARD=backward, RELU=relu, PRECISION=precision(out.dtype), **shape.options(),
     )  # fmt: skip
 
 
-def input_grad(grad: Tensor, packed: Tensor, branches: Branches, out: Tensor) -> None:
-    convolve([grad], packed, branches, out, backward=True)
+def input_grad(grad: Tensor, packed: Tensor, branches: Branches, out: Tensor, blocks: int) -> None:
+    convolve([grad], packed, branches, out, None, False, None, blocks, backward=True)
 
 
-def weight_grad(grad: Tensor, sources: Sequence[Tensor], branches: Branches, out: Tensor) -> None:
+def weight_grad(grad: Tensor, sources: Sequence[Tensor], branches: Branches, out: Tensor, blocks: int) -> None:
     """Fills the branches' rows of `out`, [outputs, taps, channels]."""
     images, height, width, channels = sources[0].shape
-    tiles = product_tiles(grad.dtype, channels)
+    shape = product_blocks(grad.dtype, blocks)
     jobs, (branch_table, align) = (
-        _weight_grad_jobs(branches, height, width, tiles.rows, grad.device),
+        _weight_grad_jobs(branches, height, width, shape.rows, grad.device),
         _branch_table(branches, grad.device),
     )
     launch(
-        _weight_grad, (len(jobs) * len(sources) * triton.cdiv(channels, tiles.columns),),
+        _weight_grad, (len(jobs) * len(sources) * triton.cdiv(channels, shape.columns),),
         grad, sources[0], sources[-1], out, jobs, branch_table, images,
         H=height, W=width, IN=channels, OUT=grad.shape[3], SIZE=branches[0].size, SOURCES=len(sources),
-        ALIGN=align, PRECISION=precision(grad.dtype), **tiles.options(),
+        ALIGN=align, PRECISION=precision(grad.dtype), **shape.options(),
     )  # fmt: skip

@@ -16,27 +16,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ppmn_fast.kernels.fourier import Transform
 from ppmn_fast.kernels.geometry import Pairs, Pooling
 from ppmn_fast.kernels.launching import launch, padded, table
 from ppmn_fast.kernels.pairs import compete, hidden, pool_constants, relu, store_pooled, unpooled
 from ppmn_fast.kernels.pyramid_conv2d import pack_weights
-from ppmn_fast.kernels.spectrum import Transform, cost
 
-TILE_BYTES = 256 << 20  # for a tile's input and output spectra together
+CHUNK_BYTES = 256 << 20  # for a chunk's input and output spectra together
 RUN = tl.constexpr(8)  # images that share one load of the matrix
-MOST_POSITIONS, MOST_PRODUCTS = 64, 128  # what a dense transform can hold in registers
-
-
-def spectral_cost(
-    images: int, height: int, width: int, rate: int, sizes: tuple[int, int], half: bool, reused: bool
-) -> float:
-    """Time for each image, in units of one tap of the direct form, for a card that does 300 operations a byte."""
-    products, _ = cost(height, width, rate)
-    # In float32 cuBLAS is exact by default where cuDNN uses TF32, which is several times faster.
-    if not half or height * width > MOST_POSITIONS or products > MOST_PRODUCTS:
-        return math.inf
-    weights = 300 if reused else 600
-    return products * (1 + weights / images) + 300 * products * sum(1 / size for size in sizes)
+WIDEST = 128  # side of a matrix that leaves registers for a full block of channels
 
 
 @triton.jit
@@ -81,7 +69,7 @@ def _transform(
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["probes", "gallery"])
 def _transform_pairs(
-    a, b, probes, gallery, out, matrix, count,
+    a, b, probes, gallery, out, matrix, count, SYMMETRIC: tl.constexpr,
     CHANNELS: tl.constexpr, FROM: tl.constexpr, TO: tl.constexpr, M: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     first, last, channels = _block(count, CHANNELS, BLOCK)
@@ -90,7 +78,7 @@ def _transform_pairs(
     matrix = _matrix(matrix, M, K)
     for pair in range(first, last):
         i, j = tl.load(probes + pair) * (FROM * CHANNELS), tl.load(gallery + pair) * (FROM * CHANNELS)
-        y = tl.dot(matrix, hidden(a + i + reads, b + j + reads, readable), input_precision="ieee")
+        y = tl.dot(matrix, hidden(a + i + reads, b + j + reads, readable, SYMMETRIC), input_precision="ieee")
         tl.store(out + pair * (TO * CHANNELS) + writes, y, writable)
 
 
@@ -142,7 +130,7 @@ def _dense(matrix: Transform, pooling: Pooling | None, dtype: torch.dtype, devic
 def _launch(kernel: Any, matrix: Tensor, positions: int, out: Tensor, *tensors: Any, **constants: Any) -> None:
     count, rows, channels = out.shape
     m, k = matrix.shape[-2:]
-    block = min(padded(channels), 128 if matrix.itemsize == 2 and max(m, k) <= MOST_PRODUCTS else 16)
+    block = min(padded(channels), 128 if matrix.itemsize == 2 and max(m, k) <= WIDEST else 16)
     grid = triton.cdiv(count, RUN.value) * triton.cdiv(channels, block)
     sizes = {"CHANNELS": channels, "FROM": positions, "TO": rows, "M": m, "K": k, "BLOCK": block}
     launch(kernel, (grid,), *tensors, matrix, count, **{"num_warps": 8, "num_stages": 2, **sizes, **constants})
@@ -162,7 +150,8 @@ def transform(
 
 
 def transform_pairs(matrix: Transform, pairs: Pairs, out: Tensor) -> None:
-    _launch(_transform_pairs, _dense(matrix, None, out.dtype, out.device), pairs.a.shape[1], out, *pairs, out)
+    dense = _dense(matrix, None, out.dtype, out.device)
+    _launch(_transform_pairs, dense, pairs.a.shape[1], out, *pairs[:4], out, SYMMETRIC=pairs.symmetric)
 
 
 def transform_pool(

@@ -1,20 +1,30 @@
-"""The `triton` back end. ppmn_fast/_C/backend.py offers the same names."""
+"""The `triton` back end: the launchers that ops/backend.py asks for."""
 
-# ruff: noqa: F401
-from ppmn_fast.kernels.launching import INTERPRETED, compute_dtype, empty
-from ppmn_fast.kernels.pairs import add_pair_grads
-from ppmn_fast.kernels.pointwise import pointwise_backward, pointwise_forward
-from ppmn_fast.kernels.pyramid_conv2d import convolve, input_grad, pack_weights, weight_grad
-from ppmn_fast.kernels.spectral import (
-    TILE_BYTES,
-    add_weight_grad,
-    multiply,
-    spectral_cost,
-    transform,
-    transform_pairs,
-    transform_pool,
-    transform_unpool,
-    weight_spectrum,
-)
+from functools import partial
 
-winograd = None  # large maps go to cuDNN
+from ppmn_fast.kernels import launching, pairs, pointwise, pyramid_conv2d, spectral
+
+
+class TritonKernels:
+    """`blocks` numbers the shape of the products' blocks."""
+
+    CHUNK_BYTES = spectral.CHUNK_BYTES
+    compute_dtype = staticmethod(launching.compute_dtype)
+    empty = staticmethod(launching.empty)
+    pack_weights = staticmethod(pyramid_conv2d.pack_weights)
+    pointwise_weights = staticmethod(pointwise.pointwise_weights)
+    weight_spectrum = staticmethod(spectral.weight_spectrum)
+    transform = staticmethod(spectral.transform)
+    transform_pairs = staticmethod(spectral.transform_pairs)
+    transform_pool = staticmethod(spectral.transform_pool)
+    transform_unpool = staticmethod(spectral.transform_unpool)
+    multiply = staticmethod(spectral.multiply)
+    add_weight_grad = staticmethod(spectral.add_weight_grad)
+    add_pair_grads = staticmethod(pairs.add_pair_grads)
+
+    def __init__(self, blocks: int) -> None:
+        self.convolve = partial(pyramid_conv2d.convolve, blocks=blocks)
+        self.input_grad = partial(pyramid_conv2d.input_grad, blocks=blocks)
+        self.weight_grad = partial(pyramid_conv2d.weight_grad, blocks=blocks)
+        self.pointwise_forward = partial(pointwise.pointwise_forward, blocks=blocks)
+        self.pointwise_backward = partial(pointwise.pointwise_backward, blocks=blocks)

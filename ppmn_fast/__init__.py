@@ -4,54 +4,57 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    # ruff: noqa: F401
     from ppmn_fast import functional, metrics
     from ppmn_fast.data.datasets import open_dataset
+    from ppmn_fast.data.own import open_test_set
     from ppmn_fast.data.pictures import read_pictures
-    from ppmn_fast.models.ppmn import PPMN, load
+    from ppmn_fast.inference.encoding import Encoding
+    from ppmn_fast.inference.frames import crop
+    from ppmn_fast.inference.model import PPMN, load
     from ppmn_fast.nn import ColorTextureMaps, PyramidConv2d, PyramidMatching
-    from ppmn_fast.ops.backends import last_backends
+    from ppmn_fast.nn.accelerating import accelerate
+    from ppmn_fast.nn.explaining import explain
+    from ppmn_fast.nn.layers import set_backend
+    from ppmn_fast.ops.dispatch import last_backends
     from ppmn_fast.retrieval.building import update_index
     from ppmn_fast.retrieval.evaluation import evaluate
+    from ppmn_fast.retrieval.gallery import Gallery
     from ppmn_fast.retrieval.index import Index
     from ppmn_fast.training.run import train
 
-__all__ = [
-    "PPMN",
-    "ColorTextureMaps",
-    "Index",
-    "PyramidConv2d",
-    "PyramidMatching",
-    "evaluate",
-    "functional",
-    "last_backends",
-    "load",
-    "metrics",
-    "open_dataset",
-    "read_pictures",
-    "train",
-    "update_index",
-]
+_MODULES = ("functional", "metrics")
 _HOMES = {
-    "data.datasets": ["open_dataset"],
-    "data.pictures": ["read_pictures"],
-    "models.ppmn": ["PPMN", "load"],
-    "nn": ["ColorTextureMaps", "PyramidConv2d", "PyramidMatching"],
-    "ops.backends": ["last_backends"],
-    "retrieval.building": ["update_index"],
-    "retrieval.evaluation": ["evaluate"],
-    "retrieval.index": ["Index"],
-    "training.run": ["train"],
+    "ColorTextureMaps": "nn",
+    "Encoding": "inference.encoding",
+    "Gallery": "retrieval.gallery",
+    "Index": "retrieval.index",
+    "PPMN": "inference.model",
+    "PyramidConv2d": "nn",
+    "PyramidMatching": "nn",
+    "accelerate": "nn.accelerating",
+    "crop": "inference.frames",
+    "evaluate": "retrieval.evaluation",
+    "explain": "nn.explaining",
+    "last_backends": "ops.dispatch",
+    "load": "inference.model",
+    "open_dataset": "data.datasets",
+    "open_test_set": "data.own",
+    "read_pictures": "data.pictures",
+    "set_backend": "nn.layers",
+    "train": "training.run",
+    "update_index": "retrieval.building",
 }
+__all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that `ppmn --help` does not wait for torch.
-    if name not in __all__:
-        raise AttributeError(f"module 'ppmn_fast' has no attribute {name!r}")
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"ppmn_fast.{home}"), name)
-    return importlib.import_module(f"ppmn_fast.{name}")
+    if name in _MODULES:
+        return importlib.import_module(f"ppmn_fast.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"ppmn_fast.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'ppmn_fast' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -5,23 +5,33 @@ import platform
 
 import torch
 
-from ppmn_fast._C.library import cpu_features
+from ppmn_fast.ops import policy
+from ppmn_fast.ops.backend import first_line
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "int8": torch.int8}
 
 
 def pick_device(name: torch.device | str | None = None) -> torch.device:
     """The named device, or else a GPU if there is one."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        return torch.empty(0, device=device).device
+        return torch.ones(1, device=device).device  # this launches a kernel, which a card too old for torch cannot
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"the device {name!r} is not available here; try cpu or cuda") from error
+        raise ValueError(
+            f"the device {name or 'cuda'!r} is not available here ({first_line(error)}); try cpu"
+        ) from error
 
 
 def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     if precision == "auto":
-        native = torch.cuda.get_device_capability(device) >= (8, 0) if device.type == "cuda" else False
-        precision = "bf16" if native or (device.type == "cpu" and "bfloat16" in cpu_features()) else "fp32"
-    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
+        return torch.bfloat16 if policy.computes_in_bfloat16(device) else torch.float32
+    return PRECISIONS[precision]
+
+
+def pick_inference_dtype(device: torch.device, precision: str = "auto", backend: str = "auto") -> torch.dtype:
+    if precision == "auto" and device.type == "cpu" and backend != "reference" and policy.int8_is_fastest():
+        return torch.int8
+    return pick_dtype(device, precision)
 
 
 def keep_freed_memory(most_bytes: int = 1 << 30) -> None:

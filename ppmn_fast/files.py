@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,48 +16,87 @@ from torch import Tensor
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"
+PARTIAL = ".ppmn-partial-"
+OWNER_ONLY_FILE, OWNER_ONLY_FOLDER = 0o600, 0o700
+
+
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("PPMN_CACHE") or Path(caches, "ppmn_fast"))
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Removes what killed writers left in a folder. A live writer holds its lock, and is left alone."""
+    for marker in list(folder.glob(f"{PARTIAL}*/.locked")):
+        with suppress(Timeout, OSError):
+            FileLock(marker.with_name(LOCK), timeout=0).acquire().lock.release()
+            shutil.rmtree(marker.parent)
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yields a temporary name to write to, and renames it to `path` once it is on disk."""
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A private folder for unfinished files, from which a rename reaches `parent`."""
+    parent.mkdir(parents=True, exist_ok=True)
+    remove_leftovers(parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=PARTIAL, dir=parent, ignore_cleanup_errors=True) as name,
+        FileLock(Path(name, LOCK)),
+    ):
+        Path(name, ".locked").touch()
+        yield Path(name)
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: PathLike, private: bool = False) -> Iterator[Path]:
+    """Yields a temporary name to write to, and renames it to `path` once it is on disk.
+
+    A file that is replaced keeps its permissions. A new one is its owner's alone if `private`.
+    """
     path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
+    with scratch_folder(path.parent) as scratch:
+        temporary = scratch / f"new{path.suffix}"
         yield temporary
-        with temporary.open("rb") as written:
-            os.fsync(written.fileno())
+        flush_to_disk(temporary)
+        if path.exists():
+            shutil.copymode(path, temporary)
+        elif private:
+            temporary.chmod(OWNER_ONLY_FILE)
         temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def remove_leftovers(path: Path) -> None:
-    """Removes what killed processes left while `replacing` this file. No other may be writing it."""
-    for temporary in path.parent.glob(f".[0-9]*.{path.name}"):
-        temporary.unlink()
 
 
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
+    """Keeps other processes from writing to a folder, which is its owner's alone if it is new."""
+    folder.mkdir(OWNER_ONLY_FOLDER, parents=True, exist_ok=True)
+    (folder / LOCK).touch(OWNER_ONLY_FILE)
     try:
         lock = FileLock(folder / LOCK).acquire(timeout=0)
     except Timeout:
         raise FileExistsError(f"another process is writing to {folder}; try again when it has finished") from None
     with lock:
+        remove_leftovers(folder)
         yield
 
 
 def file_stamp(path: Path) -> str:
-    """Text that changes whenever the file does. The change time catches a copy that keeps the modification time."""
-    stat = path.stat() if path.exists() else None
-    return "" if stat is None else f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    """Text that changes whenever the file does, and is empty if the file is out of reach.
+
+    The change time catches a copy that keeps the modification time.
+    """
+    try:
+        stat = path.stat()
+    except OSError:
+        return ""
+    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
-def write_json(path: PathLike, value: Any) -> None:
-    with replacing(path) as temporary:
+def write_json(path: PathLike, value: Any, private: bool = False) -> None:
+    with replacing(path, private) as temporary:
         temporary.write_text(json.dumps(value, indent=2) + "\n")
 
 
@@ -68,19 +109,24 @@ def save_tensors(
     path: PathLike, kind: str, version: int, tensors: Mapping[str, Tensor], header: dict[str, Any]
 ) -> None:
     metadata = {"ppmn_fast": json.dumps({"kind": kind, "format_version": version, **header}, sort_keys=True)}
-    with replacing(path) as temporary:
-        safetensors.torch.save_file({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, temporary, metadata)
+    plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
+    try:
+        with replacing(path, private=True) as temporary:
+            safetensors.torch.save_file(plain, temporary, metadata)
+    except SafetensorError as error:
+        raise OSError(f"{path} could not be written: {error}") from error
 
 
 def load_tensors(path: PathLike, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no {kind} file at {path}")
+    Path(path).open("rb").close()  # safetensors would report a file that we may not read as missing
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get("ppmn_fast", "{}"))
-            if header.get("kind") != kind:
+            if not isinstance(header, dict) or header.get("kind") != kind:
                 raise ValueError(f"{path} is not a ppmn_fast {kind}")
             check_version(path, kind, header.get("format_version"), version)
             return {key: file.get_tensor(key) for key in file.keys()}, header  # noqa: SIM118  (not a dict)
-    except SafetensorError as error:
+    except (SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged, or is not a ppmn_fast {kind}: {error}") from error

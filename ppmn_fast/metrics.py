@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 DRAWS = 100
+MEASURES = {"rank1": "rank-1", "rank5": "rank-5", "rank10": "rank-10", "mAP": "mAP"}
 
 
 def _array(values: Any) -> np.ndarray:
@@ -43,6 +44,21 @@ def _single_shot(
     return ranks, (1 / (ranks + 1)).mean()
 
 
+def _interval(values: np.ndarray, people: np.ndarray) -> tuple[float, float]:
+    """A 95% Wilson interval, in percent, for the mean of the queries' values. Each person is one sample.
+
+    A person's queries succeed or fail together, so their spread across people gives the effective number of samples.
+    """
+    mean, owners = values.mean(), np.unique(people, return_inverse=True)[1]
+    count = owners.max() + 1
+    variance = np.square(np.bincount(owners, values - mean)).sum() / len(values) ** 2 * count / max(count - 1, 1)
+    samples = count if variance < 1e-12 else max(min(mean * (1 - mean) / variance, len(values)), 1)
+    spread = 1.96**2 / samples
+    centre = (mean + spread / 2) / (1 + spread)
+    half = np.sqrt(spread * max(mean * (1 - mean), 0) + spread**2 / 4) / (1 + spread)
+    return float(100 * max(centre - half, 0)), float(100 * min(centre + half, 1))
+
+
 def evaluate(
     scores: Any,
     query_ids: Any,
@@ -56,7 +72,11 @@ def evaluate(
 
     With cameras, a query's own person under its own camera is left out of its gallery. A tie counts against the
     right match. `single_shot` averages over 100 seeded galleries of one picture a person.
-    Returns rank1, rank5, rank10, mAP, cmc (from rank 1), queries (those scored), gallery and skipped.
+    Returns rank1, rank5, rank10, mAP, cmc (from rank 1), queries (those scored), gallery and skipped, and in
+    intervals the 95% confidence interval of each of the first four.
+
+    >>> evaluate([[0.9, 0.1], [0.8, 0.2]], ["a", "b"], ["a", "b"])["rank1"]
+    50.0
     """
     scores = scores if isinstance(scores, torch.Tensor) else np.asarray(scores)
     shape = tuple(scores.shape)
@@ -68,7 +88,7 @@ def evaluate(
     cameras = None if query_cameras is None else _labels("cameras", query_cameras, gallery_cameras, shape)
 
     firsts = np.zeros(max(len(np.unique(gallery)) if single_shot else len(gallery), 10))
-    precisions, rng = [], np.random.default_rng(0)
+    each_query, scored, rng = [], [], np.random.default_rng(0)
     for query, person in enumerate(queries):
         row, people = _array(scores[query]), gallery
         if np.isnan(row).any():
@@ -79,20 +99,24 @@ def evaluate(
         if (right := people == person).any():
             ranks, precision = _single_shot(row, people, person, rng) if single_shot else _all_shot(row, right)
             np.add.at(firsts, ranks, 1 / len(ranks))
-            precisions.append(precision)
-    if not precisions:
-        filtered = " under another camera: the camera filter left out every match" * bool(
-            np.isin(queries, gallery).any()
+            each_query.append([*(np.mean(ranks < rank) for rank in (1, 5, 10)), precision])
+            scored.append(person)
+    if not scored and np.isin(queries, gallery).any():
+        raise ValueError(
+            "no query's person is in the gallery under another camera: the camera filter left out every match"
         )
-        raise ValueError(f"no query's person is in the gallery{filtered}")
+    if not scored:
+        raise ValueError("no query's person is in the gallery")
 
-    cmc = (100 * firsts.cumsum() / len(precisions)).round(10).tolist()
-    counts = {"queries": len(precisions), "gallery": len(gallery), "skipped": len(queries) - len(precisions)}
+    cmc, values = (100 * firsts.cumsum() / len(scored)).round(10).tolist(), np.array(each_query)
     return {
         "rank1": cmc[0],
         "rank5": cmc[4],
         "rank10": cmc[9],
-        "mAP": 100 * float(np.mean(precisions)),
+        "mAP": 100 * float(values[:, 3].mean()),
         "cmc": cmc,
-        **counts,
+        "intervals": {name: list(_interval(column, np.array(scored))) for name, column in zip(MEASURES, values.T)},
+        "queries": len(scored),
+        "gallery": len(gallery),
+        "skipped": len(queries) - len(scored),
     }

@@ -3,16 +3,22 @@
 import torch
 from torch import Tensor
 
-from ppmn_fast._C.library import native, threads
+from ppmn_fast._C.library import launch
 
-OUTPUTS = [(torch.float32, False), (torch.float16, False), (torch.bfloat16, False), (torch.float32, True)]
+# The kernel's `Output`, by dtype and whether it takes the root.
+OUTPUTS = {
+    (torch.float32, False): 0,
+    (torch.float16, False): 1,
+    (torch.bfloat16, False): 2,
+    (torch.float32, True): 3,
+    (torch.bfloat16, True): 4,
+}
 
 
 def color_texture_maps(images: Tensor, radius: int, root: bool, out: Tensor) -> None:
     count, _, height, width = images.shape
     layout = images.data_ptr(), count, height, width, *images.stride()
-    # PyTorch's float32 root is five times slower on zeros, which most counts are.
-    fused = root and out.dtype == torch.float32
-    native().color_texture_maps(layout, radius, out.data_ptr(), OUTPUTS.index((out.dtype, fused)), threads())
-    if root and not fused:
+    takes_root = root and out.dtype != torch.float16
+    launch("color_texture_maps", torch.float32, layout, radius, out.data_ptr(), OUTPUTS[out.dtype, takes_root])
+    if root and not takes_root:
         out.sqrt_()

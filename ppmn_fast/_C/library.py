@@ -1,5 +1,6 @@
 """Loads the build of csrc/ that suits this processor, and describes tensors to it."""
 
+import ctypes
 import importlib
 import math
 import os
@@ -10,23 +11,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppmn_fast._C.recording import active
 from ppmn_fast.kernels.geometry import Pairs
 
 HUGE_PAGE = 2 << 20
+PRECISIONS = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2}
 _PROCESS = os.getpid()
 
 
 @cache
-def build(name: str) -> ModuleType:
-    return importlib.import_module(f"ppmn_fast._C.{name}")
+def cpu_features() -> frozenset[str]:
+    """What the processor offers. PPMN_CPU_FEATURES, such as "avx2", keeps the kernels to some of it."""
+    try:
+        found = frozenset(importlib.import_module("ppmn_fast._C.portable").cpu_features())
+    except ImportError:  # `missing` gives the remedy, and the reference still runs
+        return frozenset()
+    allowed = os.environ.get("PPMN_CPU_FEATURES")
+    return found if allowed is None else found.intersection(allowed.split(","))
+
+
+def has_vnni(name: str) -> bool:
+    return f"{name}-vnni" in cpu_features()
 
 
 @cache
-def cpu_features() -> frozenset[str]:
-    try:
-        return frozenset(build("portable").cpu_features())
-    except ImportError:  # `missing` gives the remedy, and the reference still runs
-        return frozenset()
+def build(name: str) -> ModuleType:
+    module = importlib.import_module(f"ppmn_fast._C.{name}")
+    # The kernels borrow PyTorch's OpenMP threads, so they need no runtime of their own.
+    run_on_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    module.configure(ctypes.cast(run_on_team, ctypes.c_void_p).value if run_on_team else 0, has_vnni(name))
+    return module
 
 
 def instruction_sets() -> list[str]:
@@ -44,9 +58,10 @@ def native() -> ModuleType:
 
 
 def compute_dtype(dtype: torch.dtype, *depths: int) -> torch.dtype:
-    """bfloat16 needs the processor's dot product, which takes channels in twos; all else is widened to float32."""
-    paired = instruction_set() == "avx512" and "bfloat16" in cpu_features() and all(n % 2 == 0 for n in depths)
-    return dtype if dtype == torch.bfloat16 and paired else torch.float32
+    """bfloat16 needs the processor's dot product, which takes channels in twos; other floats are widened."""
+    if dtype == torch.bfloat16 and instruction_set() == "avx512" and "bfloat16" in cpu_features():
+        return dtype if all(depth % 2 == 0 for depth in depths) else torch.float32
+    return dtype if dtype == torch.int8 else torch.float32
 
 
 def threads() -> int:
@@ -54,11 +69,17 @@ def threads() -> int:
     return torch.get_num_threads() if os.getpid() == _PROCESS else 1
 
 
-def launch(kernel: str, dtype: torch.dtype, *arguments: Any) -> None:
-    getattr(native(), kernel)(*arguments, dtype == torch.bfloat16, threads())
+def launch(kernel: str, dtype: torch.dtype, *arguments: Any, tables: object = None) -> None:
+    """Runs a kernel. `tables` owns whatever the arguments point to beside tensors, for a recording to keep."""
+    call = getattr(native(), kernel)(*arguments, PRECISIONS[dtype], threads())
+    call()
+    if active.recording:
+        active.recording.add_launch(call, tables)
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    if active.recording and 0 not in shape:
+        return active.recording.empty(shape, dtype or like.dtype)
     out = like.new_empty(shape, dtype=dtype)
     if out.nbytes >= 2 * HUGE_PAGE:
         native().prefer_huge_pages(out.data_ptr(), out.nbytes)
@@ -80,4 +101,5 @@ def maps(tensor: Tensor | None) -> tuple[int, ...]:
 
 
 def described(pairs: Pairs) -> tuple[int, ...]:
-    return (*maps(pairs.a), *maps(pairs.b), pairs.probes.data_ptr(), pairs.gallery.data_ptr(), pairs.total)
+    indices = pairs.probes.data_ptr(), pairs.gallery.data_ptr()
+    return (*maps(pairs.a), *maps(pairs.b), *indices, pairs.total, pairs.symmetric)

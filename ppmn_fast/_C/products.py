@@ -1,20 +1,28 @@
-"""Packing, and the tables that drive csrc/sum_products.h. Depths and source offsets count 32-bit words."""
+"""Packing, and the tables that drive csrc/sum_products.h. Depths and terms' offsets count 32-bit words."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ppmn_fast._C.library import address, empty, launch
+from ppmn_fast._C.library import address, empty, has_vnni, instruction_set, launch
 from ppmn_fast.kernels.geometry import Region
 
 PANEL = 64
 
 
+class Packed(NamedTuple):
+    """Weights as csrc/product.h reads them. In int8 each panel also has its columns' steps and sums."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+
 class Walk(NamedTuple):
-    """Row (i, y, x) of a job starts at offset + i * image + y * row + x * column."""
+    """Row (i, y, x) of a job starts at offset + i * image + y * row + x * column: bytes of a source, or outputs."""
 
     offset: int
     image: int
@@ -64,15 +72,17 @@ class Plan:
     def run(
         self,
         sources: Sequence[Tensor],
-        packed: Tensor,
+        packed: Packed,
         out: Tensor,
         bias: Tensor | None = None,
         relu: bool = False,
         addend: Tensor | None = None,
+        image_scales: Tensor | None = None,
     ) -> None:
-        operands = [source.data_ptr() for source in sources], self.step, packed.data_ptr()
+        operands = [source.data_ptr() for source in sources], self.step, packed.values.data_ptr()
+        scales = address(image_scales), address(packed.scales)
         result = address(bias), relu, address(addend), out.data_ptr(), out.dtype == torch.float32
-        launch("sum_products", packed.dtype, *self.tables, *operands, *result)
+        launch("sum_products", packed.values.dtype, *self.tables, *operands, *scales, *result, tables=self)
 
 
 def words(count: int, dtype: torch.dtype) -> int:
@@ -96,6 +106,29 @@ def pack_into(out: Tensor, matrices: Tensor, matrix_words: int, panel_words: int
         matrices = torch.empty_like(matrices, memory_format=torch.contiguous_format).copy_(matrices)
     layout = matrices.data_ptr(), *matrices.shape, *matrices.stride()
     launch("pack", out.dtype, layout, matrices.dtype == torch.float32, out.data_ptr(), matrix_words, panel_words)
+
+
+def _pack_int8(matrices: Tensor) -> Packed:
+    count, depth, columns = matrices.shape
+    # Without VNNI, x86 adds two products in 16 bits.
+    largest = 127 if has_vnni(instruction_set()) or instruction_set() == "portable" else 63
+    padded = F.pad(matrices.float(), (0, -columns % PANEL, 0, -depth % 4))
+    steps = padded.abs().amax(1, keepdim=True) / largest + 1e-30
+    codes = padded.div_(steps).round_()
+    scales = torch.cat([steps, codes.sum(1, keepdim=True)], 1).unflatten(2, (-1, PANEL)).transpose(1, 2)
+    values = codes.to(torch.int8).reshape(count, -1, 4, panels(columns), PANEL).permute(0, 3, 1, 4, 2)
+    return Packed(values.contiguous(), scales.contiguous())
+
+
+def pack_matrices(matrices: Tensor, dtype: torch.dtype) -> Packed:
+    """[count, depth, columns] as [matrix][panel][depth][PANEL]. In int8 each column has a step of its own."""
+    if dtype == torch.int8:
+        return _pack_int8(matrices)
+    count, depth, columns = matrices.shape
+    size = packed_words(depth, columns, dtype)
+    packed = empty(matrices, count * size * 4 // dtype.itemsize, dtype=dtype)
+    pack_into(packed, matrices, size, words(depth, dtype) * PANEL)
+    return Packed(packed)
 
 
 def pack_weights(weights: Sequence[Tensor], dtype: torch.dtype, transposed: bool = False) -> Tensor:

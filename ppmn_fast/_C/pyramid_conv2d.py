@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ppmn_fast._C.products import PANEL, Job, Plan, Term, Walk, pack_batch, packed_words, panels, words
+from ppmn_fast._C.products import PANEL, Job, Packed, Plan, Term, Walk, pack_batch, packed_words, panels, words
 from ppmn_fast.kernels.geometry import Branch, strided
 
 Branches = tuple[Branch, ...]
@@ -16,7 +16,8 @@ def _map_job(shape: torch.Size, stride: int, depth: int, outputs: int, channels:
     """Fills some of the `outputs` channels at each position, from maps of `depth` words at each of theirs."""
     images, height, width, _ = shape
     rows, columns = strided(height, stride), strided(width, stride)
-    source = Walk(0, height * width * depth, stride * width * depth, stride * depth)
+    position_bytes = 4 * depth
+    source = Walk(0, height * width * position_bytes, stride * width * position_bytes, stride * position_bytes)
     target = Walk(channels.start, rows * columns * outputs, columns * outputs, outputs)
     count = channels.stop - channels.start
     return Job(images * rows * columns, count, source, target, terms, rows, columns, channels.start)
@@ -73,7 +74,7 @@ def _weight_grad_plan(shape: torch.Size, sources: int, branch: Branch, dtype: to
             shift = (tap.dy * width + tap.dx) * position_words + source * panels(channels) * panel_words
             terms = [Term(0, start, reach.width * depth, start + shift, panel_words) for start in starts]
             target = Walk((tap.number * sources + source) * channels, PANEL * row_size, column=row_size)
-            jobs.append(Job(branch.width, channels, Walk(0, panel_words, column=1), target, terms, width=PANEL))
+            jobs.append(Job(branch.width, channels, Walk(0, 4 * panel_words, column=4), target, terms, width=PANEL))
     return Plan(jobs, step=PANEL)
 
 
@@ -87,16 +88,16 @@ def convolve(
     addend: Tensor | None,
 ) -> None:
     plan = _forward_plan(sources[0].shape, len(sources), branches, out.shape[3], packed.dtype)
-    plan.run(sources, packed, out, bias, relu, addend)
+    plan.run(sources, Packed(packed), out, bias, relu, addend)
 
 
 def input_grad(grad: Tensor, packed: Tensor, branches: Branches, out: Tensor) -> None:
-    _input_grad_plan(grad.shape, branches, out.shape[3], grad.dtype).run([grad], packed, out)
+    _input_grad_plan(grad.shape, branches, out.shape[3], grad.dtype).run([grad], Packed(packed), out)
 
 
 def weight_grad(grad: Tensor, sources: Sequence[Tensor], branches: Branches, out: Tensor) -> None:
     """Fills the branches' rows of `out`, [outputs, taps, channels]."""
-    packed = pack_batch([source.flatten(1, 2) for source in sources])
+    packed = Packed(pack_batch([source.flatten(1, 2) for source in sources]))
     for branch in branches:
         plan = _weight_grad_plan(sources[0].shape, len(sources), branch, grad.dtype)
         plan.run([pack_batch([grad.flatten(1, 2)[..., branch.channels]])], packed, out[branch.channels])

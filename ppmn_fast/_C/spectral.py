@@ -9,21 +9,12 @@ import torch
 from torch import Tensor
 
 from ppmn_fast._C.library import address, described, empty, launch, maps
-from ppmn_fast._C.products import PANEL, Job, Plan, Term, Walk, pack_batch, pack_weights, packed_words, words
-from ppmn_fast.kernels.geometry import Pairs, Pooling
-from ppmn_fast.kernels.spectrum import Transform, cost
+from ppmn_fast._C.products import PANEL, Job, Packed, Plan, Term, Walk, pack_batch, pack_weights, packed_words, words
+from ppmn_fast.kernels.fourier import Transform
+from ppmn_fast.kernels.geometry import PairGrads, Pairs, Pooling
 
-TILE_BYTES = 80 << 20  # for a tile's input and output spectra together
+CHUNK_BYTES = 80 << 20  # for a chunk's input and output spectra together
 FEW_IMAGES = 256  # do not repay writing the weights' spectrum to memory
-
-
-def spectral_cost(
-    images: int, height: int, width: int, rate: int, sizes: tuple[int, int], half: bool, reused: bool
-) -> float:
-    """Time for each image, in units of one tap of the direct form. The constants are fitted to measurements."""
-    products, transform = cost(height, width, rate)
-    weights = 12 if reused else 80 if half else 26
-    return products * (1 + weights / images) + (9 if half else 5) * transform * sum(1 / size for size in sizes)
 
 
 @lru_cache(maxsize=256)
@@ -40,7 +31,7 @@ def _entries(matrix: Transform) -> np.ndarray:
 def _launch(kernel: str, dtype: torch.dtype, matrix: Transform, *arguments: object) -> None:
     entries = _entries(matrix)
     chain = entries.ctypes.data, len(matrix.stages), max(max(stage.shape) for stage in matrix.stages)
-    launch(kernel, dtype, chain, *arguments)
+    launch(kernel, dtype, chain, *arguments, tables=entries)
 
 
 def transform(
@@ -69,8 +60,8 @@ def transform_unpool(matrix: Transform, grad: Tensor, winners: Tensor, pooling: 
     _launch("transform_unpool", out.dtype, matrix, maps(grad), maps(winners), pooling, maps(out))
 
 
-def add_pair_grads(pairs: Pairs, grad: Tensor, a_grad: Tensor, b_grad: Tensor) -> None:
-    launch("add_pair_grads", grad.dtype, described(pairs), maps(grad), maps(a_grad), maps(b_grad))
+def add_pair_grads(pairs: Pairs, grad: Tensor, sums: PairGrads) -> None:
+    launch("add_pair_grads", grad.dtype, described(pairs), maps(grad), maps(sums.a), maps(sums.b))
 
 
 class Taps(NamedTuple):
@@ -107,7 +98,7 @@ def _multiply_plan(shape: torch.Size, columns: int, dtype: torch.dtype) -> Plan:
         Job(
             images,
             columns,
-            Walk(f * depth, products * depth),
+            Walk(4 * f * depth, 4 * products * depth),
             Walk(f * columns, products * columns),
             [Term(0, 0, depth, f * matrix_words, depth * PANEL)],
         )
@@ -118,10 +109,11 @@ def _multiply_plan(shape: torch.Size, columns: int, dtype: torch.dtype) -> Plan:
 def multiply(spectrum: Tensor, weights: Tensor | Taps, out: Tensor) -> None:
     """out[:, f] = spectrum[:, f] @ weights[f]"""
     if isinstance(weights, Taps):
-        taps = weights.packed.data_ptr(), _mixtures(weights.matrix).ctypes.data
-        launch("multiply_by_taps", out.dtype, maps(spectrum), *taps, maps(out))
+        mixtures = _mixtures(weights.matrix)
+        taps = weights.packed.data_ptr(), mixtures.ctypes.data
+        launch("multiply_by_taps", out.dtype, maps(spectrum), *taps, maps(out), tables=mixtures)
     else:
-        _multiply_plan(spectrum.shape, out.shape[2], spectrum.dtype).run([spectrum], weights, out)
+        _multiply_plan(spectrum.shape, out.shape[2], spectrum.dtype).run([spectrum], Packed(weights), out)
 
 
 def add_weight_grad(matrix: Transform, grad: Tensor, spectrum: Tensor, out: Tensor) -> None:

@@ -11,8 +11,8 @@ import torch
 
 from ppmn_fast import Index, PyramidMatching, evaluate, functional, open_dataset, train, update_index
 from ppmn_fast.data.synthetic import draw_person, write_people
-from ppmn_fast.devices import pick_dtype
-from ppmn_fast.ops.backends import share
+from ppmn_fast.devices import pick_dtype, pick_inference_dtype
+from ppmn_fast.ops.backend import share
 from ppmn_fast.retrieval.drawing import draw_matches
 
 PEOPLE, STRANGERS, STEPS = 250, 50, 100
@@ -25,8 +25,9 @@ def _seconds(work: Callable[[], torch.Tensor]) -> float:
 @torch.no_grad()
 def _print_speeds(device: torch.device, backend: str) -> None:
     dtype = pick_dtype(device)
-    images = torch.randint(256, (64, 3, 160, 80), dtype=torch.uint8, device=device)
-    maps = torch.randn(16, 512, 10, 5).to(device, dtype, memory_format=torch.channels_last)
+    pictures, side = (1024, 96) if device.type == "cuda" else (64, 16)
+    images = torch.randint(256, (pictures, 3, 160, 80), dtype=torch.uint8, device=device)
+    maps = torch.randn(side, 512, 10, 5).to(device, dtype, memory_format=torch.channels_last)
     head = PyramidMatching(512).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def matching(name: str) -> torch.Tensor:
@@ -38,8 +39,8 @@ def _print_speeds(device: torch.device, backend: str) -> None:
 
     print(f"\nSpeed beside eager PyTorch, on {device} in {dtype}:")
     for title, work in {
-        "colour-texture maps of 64 pictures": histograms,
-        "the paper's head on 16 x 16 pairs": matching,
+        f"colour-texture maps of {pictures} pictures": histograms,
+        f"the paper's head on {side} x {side} pairs": matching,
     }.items():
         ours, plain = _seconds(lambda: work(backend)), _seconds(lambda: work("reference"))  # noqa: B023
         print(f"  {title}: {1e3 * ours:.1f} ms against {1e3 * plain:.1f} ms, {plain / ours:.1f}x")
@@ -47,7 +48,7 @@ def _print_speeds(device: torch.device, backend: str) -> None:
 
 def run_demo(out: Path, device: torch.device, backend: str, seed: int) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    dtype = pick_dtype(device)
+    dtype = pick_inference_dtype(device, backend=backend)
     with tempfile.TemporaryDirectory() as name, patch.dict(os.environ, PPMN_CACHE=name):
         work = Path(name)
         write_people(work / "people", range(PEOPLE), seed=seed)

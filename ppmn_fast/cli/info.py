@@ -1,4 +1,4 @@
-"""`ppmn info`: each back end, tried against the reference."""
+"""`ppmn info`: each back end, checked against the reference."""
 
 import platform
 from collections.abc import Iterator
@@ -6,9 +6,10 @@ from importlib.metadata import version
 
 import torch
 
-from ppmn_fast._C import library
-from ppmn_fast.devices import pick_dtype
-from ppmn_fast.ops.backends import KERNELS, OPS, missing, obstacle, trial_failure
+from ppmn_fast.devices import pick_dtype, pick_inference_dtype
+from ppmn_fast.ops.backend import KERNELS, missing, obstacle
+from ppmn_fast.ops.checks import cpu_build, faults
+from ppmn_fast.ops.chooser import chooser_for
 
 FAILS = "FAILS"
 
@@ -16,16 +17,18 @@ FAILS = "FAILS"
 def describe(device: torch.device) -> Iterator[str]:
     yield f"ppmn-fast {version('ppmn-fast')}, torch {torch.__version__}, Python {platform.python_version()}"
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU in use"
-    build = "" if missing("cpp") else f", the {library.instruction_set()} build"
-    yield f"{torch.get_num_threads()} CPU threads{build}; {gpu}; commands compute in {pick_dtype(device)}"
+    build = "" if missing("cpp") else f", the {cpu_build()} build"
+    yield f"{torch.get_num_threads()} CPU threads{build}; {gpu}"
+    yield f"commands train in {pick_dtype(device)}, and score in {pick_inference_dtype(device)}"
     yield "reference  works: every op, in plain PyTorch"
-    for backend in KERNELS:
-        place = torch.device("cpu") if backend == "cpp" else device
+    for name, backend in KERNELS.items():
+        place = torch.device("cpu") if name == "cpp" else device
         dtype = pick_dtype(place) if place.type == "cuda" else torch.float32
-        ops = [name for name, op in OPS.items() if backend in op.backends]
-        if reason := obstacle(ops[0], backend, place, dtype):
-            yield f"{backend:10} unavailable: {reason}"
+        if reason := obstacle(backend.ops[0], name, place, dtype):
+            yield f"{name:10} unavailable: {reason}"
             continue
-        for op in ops:
-            failure = trial_failure(op, backend, place, dtype)
-            yield f"{backend:10} " + (f"{FAILS}: {op}: {failure}" if failure else f"works: {op}")
+        for op, fault in faults(name, place, dtype):
+            yield f"{name:10} " + (f"{FAILS}: {op}: {fault}" if fault else f"works: {op}")
+    if device.type == "cuda":
+        for problem, route in chooser_for(device).choices.items():
+            yield f"{route.backend:10} chosen for {problem}: {route.reason}"

@@ -4,9 +4,8 @@ import argparse
 from dataclasses import fields
 from typing import NoReturn
 
-from ppmn_fast.training.settings import RECIPES, Settings
-
-DATASETS = "cuhk03-labeled cuhk03-detected cuhk01-100 cuhk01-486 viper prid450s ilids prid2011 market1501 folder"
+from ppmn_fast.data.benchmarks import DATASETS
+from ppmn_fast.training.settings import RECIPES, ModelSettings, Settings
 
 
 class Parser(argparse.ArgumentParser):
@@ -14,14 +13,10 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
 
-def _add_dataset(command: Parser) -> None:
-    command.add_argument("dataset", choices=DATASETS.split(), metavar="DATASET", help=DATASETS.replace(" ", ", "))
-    command.add_argument(
-        "--data",
-        required=True,
-        metavar="DIR",
-        help="the unpacked download; for folder, a folder of people or a CSV file",
-    )
+def _add_dataset(command: Parser, required: bool = True) -> None:
+    command.add_argument("dataset", choices=DATASETS, metavar="DATASET", help=", ".join(DATASETS))
+    meaning = "the unpacked download; for folder, a folder of people or a CSV file. train takes several"
+    command.add_argument("--data", action="append", required=required, metavar="DIR", help=meaning)
 
 
 def _add_training(command: Parser) -> None:
@@ -33,13 +28,16 @@ def _add_training(command: Parser) -> None:
     command.add_argument("--checkpoint-seconds", type=float, metavar="S", help="between checkpoints (default: 45)")
     added: dict[str, argparse.Action] = {}
     for title, settings in [
+        ("the model", ModelSettings),
         ("either recipe", Settings),
         *((f"the {name} recipe", kind) for name, kind in RECIPES.items()),
     ]:
         group = command.add_argument_group(f"settings of {title}")
         for one in (one for one in fields(settings) if one.name in settings.__annotations__ and one.name != "seed"):
             kind, choices = one.metadata["type"], one.metadata["choices"] or None
-            meaning = one.metadata["help"] + f" (default: {one.default})" * (one.default is not None)
+            meaning = (
+                one.metadata["help"] if one.default is None else f"{one.metadata['help']} (default: {one.default})"
+            )
             metavar = None if choices else {int: "N", float: "X", str: "NAME"}[kind]
             if one.name in added:
                 added[one.name].help = f"{added[one.name].help}; in {title}, {meaning}"
@@ -63,8 +61,8 @@ def parser() -> Parser:
         if infers:
             group.add_argument(
                 "--precision",
-                choices=["auto", "bf16", "fp16", "fp32"],
-                help="auto is bf16 where the device computes in it",
+                choices=["auto", "bf16", "fp16", "fp32", "int8"],
+                help="auto is the fastest that the device computes in",
             )
         return one
 
@@ -78,11 +76,19 @@ def parser() -> Parser:
     train.add_argument("--split", type=int, metavar="K", help="which people are held out, from 0 (default: 0)")
 
     evaluate = command("evaluate", "measure a model on test people that it has not seen", model=True, infers=True)
-    _add_dataset(evaluate)
+    _add_dataset(evaluate, required=False)
+    evaluate.add_argument(
+        "--query", metavar="DIR", help="in place of --data: people to look for, as a folder or a CSV file"
+    )
+    evaluate.add_argument("--gallery", metavar="DIR", help="with --query: the pictures to look through")
+    evaluate.add_argument("--report", metavar="DIR", help="write DIR/index.html, with curves, thresholds and mistakes")
     evaluate.add_argument("--split", type=int, metavar="K", help="(default: the one that the model was trained on)")
     evaluate.add_argument("--by", choices=["both", "matcher", "embedding"], help="which part scores (default: both)")
     evaluate.add_argument(
-        "--shortlist", type=int, metavar="K", help="match only the K nearest by embedding, as search does; 0 is all"
+        "--shortlist",
+        type=int,
+        metavar="K",
+        help="match only the K nearest by embedding; 0 is all (default: all, or 500 past 10 million pairs)",
     )
 
     reproduce = command("reproduce", "train and test over the splits, beside the paper's figures")
@@ -94,10 +100,11 @@ def parser() -> Parser:
     )
     index.add_argument("folder", metavar="FOLDER")
     index.add_argument("--out", required=True, metavar="INDEX", help="the index's folder")
+    index.add_argument("--prune", action="store_true", help="also remove the pictures that cannot be reached or read")
 
     search = command("search", "find the pictures of an index that best match each probe", infers=True)
     search.add_argument("index", metavar="INDEX")
-    search.add_argument("probes", nargs="+", metavar="PROBE", help="a picture of one person")
+    search.add_argument("probes", nargs="+", metavar="PROBE", help="a picture of one person, or a folder of such")
     search.add_argument("--top", type=int, metavar="K", help="matches for each probe (default: 10)")
     search.add_argument(
         "--shortlist", type=int, metavar="K", help="candidates that the matcher ranks; 0 is all (default: 100)"
@@ -105,6 +112,13 @@ def parser() -> Parser:
     search.add_argument(
         "--threshold", type=float, metavar="SCORE", help="the least score of a match; below it the answer is nobody"
     )
+    search.add_argument(
+        "--false-alarms",
+        type=float,
+        metavar="RATE",
+        help="set the threshold so that this share of strangers' pictures pass",
+    )
+    search.add_argument("--same-person", action="store_true", help="the probes show one person; give one list")
     search.add_argument("--picture", metavar="FILE", help="draw each probe beside its matches")
 
     compare = command("compare", "give the probability that two pictures show one person", model=True, infers=True)
@@ -115,6 +129,14 @@ def parser() -> Parser:
     export = command("export", "write the encoder and the matcher as ONNX", model=True)
     export.add_argument("--out", required=True, metavar="DIR")
 
+    for one in (train, evaluate):
+        one.add_argument(
+            "--test-share", type=float, metavar="X", help="of one's own people, held out for the test (default: 0.2)"
+        )
+    for one in (evaluate, search):
+        one.add_argument(
+            "--rerank", action="store_true", help="average each picture with its neighbours in the gallery"
+        )
     for one in (evaluate, search, compare):
         one.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
     return top

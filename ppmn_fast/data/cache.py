@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +10,12 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from ppmn_fast.data.pictures import PictureError, decode_each
-from ppmn_fast.files import file_stamp, remove_leftovers, replacing, write_json
+from ppmn_fast.data.pictures import PictureError, attempt, decode_each, fingerprint
+from ppmn_fast.files import OWNER_ONLY_FILE, OWNER_ONLY_FOLDER, cache_folder, file_stamp, replacing, write_json
 from ppmn_fast.picture_size import HEIGHT, WIDTH
 
-VERSION = 1
+VERSION = 2  # of the decoding; another one makes every entry again
+Reader = Callable[[Any], np.ndarray]
 
 
 class Decoded(NamedTuple):
@@ -24,44 +24,52 @@ class Decoded(NamedTuple):
     errors: dict[int, str]  # by row; such a row is blank and must not be used
 
 
-def cache_folder() -> Path:
-    return Path(
-        os.environ.get("PPMN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ppmn_fast")
-    )
-
-
 def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
-def decoded(owner: str, files: Sequence[Path], sources: Sequence[Any], read: Callable[[Any], np.ndarray]) -> Decoded:
-    """read(source) for each source. Each `owner` has one entry, made again when any of its `files` changes."""
-    folder, state = cache_folder(), digest([VERSION, *((str(path.absolute()), file_stamp(path)) for path in files)])
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    pixels = folder / f"{digest(owner)}.rgb"
-    notes, shape = pixels.with_suffix(".json"), (len(sources), HEIGHT, WIDTH, 3)
-    with FileLock(pixels.with_suffix(".lock")):
-        whole = notes.exists() and pixels.exists() and pixels.stat().st_size == np.prod(shape)
-        if not whole or json.loads(notes.read_text())["state"] != state:
-            notes.unlink(missing_ok=True)
-            remove_leftovers(pixels)
-            write_json(notes, {"state": state, **_decode_into(pixels, sources, read)})
-        known = json.loads(notes.read_text())
-        images = np.memmap(pixels, np.uint8, "r", shape=shape)
-    return Decoded(
-        images, np.array(known["fingerprints"], np.int64), {int(row): why for row, why in known["errors"].items()}
-    )
+def decoded(owner: str, files: Sequence[Path], sources: Sequence[Any], read: Reader) -> Decoded:
+    """read(source) for each source. Each `owner` has one entry, made again if it is damaged or its `files` change."""
+    state = digest([VERSION, *((str(path.absolute()), file_stamp(path)) for path in files)])
+    cache_folder().mkdir(OWNER_ONLY_FOLDER, parents=True, exist_ok=True)
+    pixels = cache_folder() / f"{digest(owner)}.rgb"
+    with FileLock(pixels.with_suffix(".lock"), mode=OWNER_ONLY_FILE):
+        entry = _sound_entry(pixels, state, len(sources))
+        # A file may have been out of reach only for a moment.
+        if entry and all(isinstance(attempt(read, sources[row]), PictureError) for row in entry.errors):
+            return entry
+        return _new_entry(pixels, state, sources, read)
 
 
-def _decode_into(path: Path, sources: Sequence[Any], read: Callable[[Any], np.ndarray]) -> dict[str, Any]:
-    fingerprints: list[int] = []
-    errors = {}
+def _mapped(pixels: Path, count: int) -> np.ndarray:
+    return np.memmap(pixels, np.uint8, "r", shape=(count, HEIGHT, WIDTH, 3))
+
+
+def _sound_entry(pixels: Path, state: str, count: int) -> Decoded | None:
+    try:
+        notes = json.loads(pixels.with_suffix(".json").read_text())
+        if notes["state"] != state:
+            return None
+        images, errors = _mapped(pixels, count), {int(row): why for row, why in notes["errors"].items()}
+        if [fingerprint(image) for image in images] != notes["fingerprints"]:
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return Decoded(images, np.array(notes["fingerprints"], np.int64), errors)
+
+
+def _new_entry(pixels: Path, state: str, sources: Sequence[Any], read: Reader) -> Decoded:
+    fingerprints, errors = [], {}
     results = (result for batch in decode_each(sources, read) for result in batch)
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    for old in (pixels, pixels.with_suffix(".json")):
+        old.unlink(missing_ok=True)
+    with replacing(pixels, private=True) as temporary, temporary.open("wb") as file:
         for row, result in enumerate(tqdm(results, "decoding", len(sources), leave=False, disable=None)):
             if isinstance(result, PictureError):
                 errors[row] = str(result)
-            pixels = bytes(HEIGHT * WIDTH * 3) if isinstance(result, PictureError) else result.tobytes()
-            file.write(pixels)
-            fingerprints.append(int.from_bytes(hashlib.sha256(pixels).digest()[:8], signed=True))
-    return {"fingerprints": fingerprints, "errors": errors}
+                result = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
+            file.write(result.data)
+            fingerprints.append(fingerprint(result))
+    notes = {"state": state, "fingerprints": fingerprints, "errors": errors}
+    write_json(pixels.with_suffix(".json"), notes, private=True)
+    return Decoded(_mapped(pixels, len(sources)), np.array(fingerprints, np.int64), errors)

@@ -1,141 +1,141 @@
-"""The benchmarks as their official downloads unpack."""
+"""Reading the benchmarks as their official downloads unpack."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import h5py
 import numpy as np
-from PIL import Image
 
+from ppmn_fast.data.benchmarks import CUHK03, MARKET_PARTS, Benchmark, Layout
 from ppmn_fast.data.cache import Decoded, decoded
-from ppmn_fast.data.pictures import decode, find_pictures, resized
+from ppmn_fast.data.dataset import some
+from ppmn_fast.data.finding import find_pictures
+from ppmn_fast.data.pictures import decode
+
+NEW_PROTOCOL = "cuhk03_new_protocol_config_detected.mat"
 
 
 class Listing(NamedTuple):
-    """Each picture's person, camera and folder, and the test people of each split where the download names them."""
+    """Each picture's person and camera. Some downloads also name each picture's part, or each split's test people."""
 
     pictures: Decoded
     people: np.ndarray
     cameras: np.ndarray
     parts: np.ndarray
-    test_sets: list[list[str]] | None = None
+    test_sets: list[list[str]]
+    problems: list[str]
 
 
-class Layout(NamedTuple):
-    source: str
-    landmark: str  # a path that only this download has
-    expected: str
-    credit: str
-    pattern: str = ""  # of a picture's path below the landmark's folder, in lower case
-    camera_of: Callable[[str], int] = int
-
-    def error(self, data: Path, problem: str) -> ValueError:
-        return ValueError(f"{data} {problem}. Expected {self.expected}, from the download of {self.credit}")
-
-    def root(self, data: Path) -> Path:
-        """The folder that holds the landmark: `data`, or one of the few folders below it."""
-        tops = ["", "*/", "*/*/"] if data.is_dir() else []
-        for top in tops:
-            found = sorted(data.glob(top + self.landmark))
-            roots = {path.parents[self.landmark.count("/")] for path in found if "__MACOSX" not in path.parts}
-            if len(roots) > 1:
-                raise self.error(data, f"holds more than one copy ({', '.join(map(str, sorted(roots)))}); pass one")
-            if roots:
-                return roots.pop()
-        if data.exists() and data.absolute().match(self.landmark):
-            return data.absolute().parents[self.landmark.count("/")]
-        raise self.error(data, f"does not hold {self.source}" if data.exists() else "does not exist")
-
-    def read(self, data: Path) -> Listing:
-        root = self.root(data)
-        matches = {
-            path: re.fullmatch(self.pattern, path.relative_to(root).as_posix().lower()) for path in find_pictures(root)
-        }
-        fields = {path: match.groupdict() for path, match in matches.items() if match}
-        if not fields:
-            raise self.error(data, f"holds no picture of {self.source}")
-        pictures = decoded(f"{self.source} {root.resolve()}", list(fields), list(fields), decode)
-        if pictures.errors:
-            raise ValueError(f"{next(iter(pictures.errors.values()))}; unpack {self.source} again")
-        people = np.array([f["person"] for f in fields.values()])
-        cameras = np.array([self.camera_of(f.get("camera", "0")) for f in fields.values()])
-        return Listing(pictures, people, cameras, np.array([f.get("part", "") for f in fields.values()]))
+def layout_error(layout: Layout, data: Path, problem: str) -> ValueError:
+    return ValueError(f"{data} {problem}. Expected {layout.expected}, from the download of {layout.credit}")
 
 
-CUHK03 = Layout(
-    "CUHK03",
-    "cuhk-03.mat",
-    "cuhk03_release/cuhk-03.mat",
-    "CUHK03 (Li, Zhao, Xiao and Wang, CVPR 2014; The Chinese University of Hong Kong)",
-)
-CUHK01 = Layout(
-    "CUHK01",
-    "campus",
-    "CUHK01/campus/0001001.png and so on",
-    "CUHK01 (Li, Zhao and Wang, ACCV 2012; The Chinese University of Hong Kong)",
-    r"campus/(?P<person>\d{4})00(?P<camera>[1-4])\.png",
-    lambda number: int(number > "2"),
-)
-VIPER = Layout(
-    "VIPeR",
-    "cam_a/[0-9]*_*.[bB][mM][pP]",
-    "VIPeR/cam_a/000_45.bmp, VIPeR/cam_b/000_45.bmp and so on",
-    "VIPeR (Gray, Brennan and Tao, PETS 2007)",
-    r"cam_(?P<camera>[ab])/(?P<person>\d+)_\d+\.bmp",
-    "ab".index,
-)
-PRID450S = Layout(
-    "PRID450S",
-    "cam_a/img_*",
-    "cam_a/img_0001.png, cam_b/img_0001.png and so on",
-    "PRID450S (Roth, Hirzer, Köstinger, Beleznai and Bischof, 2014; Graz University of Technology)",
-    r"cam_(?P<camera>[ab])/img_(?P<person>\d+)\.png",
-    "ab".index,
-)
-PRID2011 = Layout(
-    "PRID2011",
-    "single_shot",
-    "prid_2011/single_shot/cam_a/person_0001.png, the same under cam_b, and so on",
-    "PRID2011 (Hirzer, Beleznai, Roth and Bischof, SCIA 2011; Graz University of Technology)",
-    r"single_shot/cam_(?P<camera>[ab])/person_(?P<person>\d+)\.png",
-    "ab".index,
-)
-ILIDS = Layout(
-    "i-LIDS",
-    "Persons",
-    "i-LIDS_Pedestrian/Persons/0001001.jpg and so on",
-    "i-LIDS (Zheng, Gong and Xiang, BMVC 2009)",
-    r"persons/(?P<person>\d{4})\d{3}\.jpg",
-)
-MARKET1501 = Layout(
-    "Market-1501",
-    "bounding_box_train",
-    "Market-1501-v15.09.15/{bounding_box_train,query,bounding_box_test}/0002_c1s1_000451_03.jpg and so on",
-    "Market-1501 (Zheng, Shen, Tian, Wang, Wang and Tian, ICCV 2015)",
-    r"(?P<part>bounding_box_train|query|bounding_box_test)/(?P<person>\d{4})_c(?P<camera>\d)s.*\.jpg",  # not -1, junk
-)
+def roots_of(layout: Layout, data: Path) -> list[Path]:
+    """The folders that hold the landmark: `data`, or some of the few folders below it."""
+    depth = layout.landmark.count("/")
+    for top in ("", "*/", "*/*/") if data.is_dir() else ():
+        found = {path.parents[depth] for path in data.glob(top + layout.landmark) if "__MACOSX" not in path.parts}
+        if found:
+            return sorted(found)
+    return [data.absolute().parents[depth]] if data.exists() and data.absolute().match(layout.landmark) else []
 
 
-def read_cuhk03(data: Path, boxes: str) -> Listing:
-    """The people of camera pairs 1 to 3. MATLAB stores every array transposed, and cells as references."""
-    path = CUHK03.root(data) / CUHK03.landmark
+def _root(layout: Layout, data: Path) -> Path:
+    roots = roots_of(layout, data)
+    if len(roots) > 1:
+        raise layout_error(layout, data, f"holds more than one copy ({some(roots)}); pass one")
+    if not roots:
+        raise layout_error(layout, data, f"does not hold {layout.source}" if data.exists() else "does not exist")
+    return roots[0]
+
+
+def _plain_name(path: Path, root: Path) -> str:
+    return path.relative_to(root).with_suffix("").as_posix().lower()
+
+
+def holds(layout: Layout, data: Path) -> bool:
+    """Whether `data` is one copy of this download."""
+    roots = roots_of(layout, data)
+    if len(roots) != 1 or not layout.pattern:
+        return len(roots) == 1
+    names = [_plain_name(path, roots[0]) for path in find_pictures(roots[0], [])]
+    known = sum(bool(re.fullmatch(f"{layout.pattern}|{layout.unused}", name)) for name in names)
+    return known > len(names) / 2
+
+
+def read_folders(layout: Layout, data: Path) -> Listing:
+    root, problems = _root(layout, data), list[str]()
+    fields, unknown = {}, []
+    for path in find_pictures(root, problems):
+        name = _plain_name(path, root)
+        if match := re.fullmatch(layout.pattern, name):
+            fields[path] = match.groupdict()
+        elif not re.fullmatch(layout.unused, name):
+            unknown.append(path.relative_to(root))
+    if not fields:
+        raise layout_error(layout, data, f"holds no picture of {layout.source}")
+    if unknown:
+        problems.append(f"left out, because their names do not fit the layout: {some(unknown)}")
+    pictures = decoded(f"{layout.source} {root.resolve()}", list(fields), list(fields), decode)
+    if pictures.errors:
+        raise ValueError(f"{next(iter(pictures.errors.values()))}; unpack it again, or remove that file")
+
+    view_of = {name: number for number, names in enumerate(layout.views) for name in names}
+    cameras = [view_of[one["camera"]] if view_of else int(one.get("camera", 0)) for one in fields.values()]
+    people, parts = (np.array([one.get(key, "") for one in fields.values()]) for key in ("person", "part"))
+    return Listing(pictures, people, np.array(cameras), parts, [], problems)
+
+
+def _new_protocol_parts(mat: Path) -> dict[tuple[int, int, int], str]:
+    """The part of each (camera pair, row, slot) under the protocol of Zhong et al. (CVPR 2017)."""
+    from scipy.io import loadmat  # slow to import
+
+    path = next(
+        (folder / NEW_PROTOCOL for folder in mat.absolute().parents[:2] if (folder / NEW_PROTOCOL).exists()), None
+    )
+    if path is None:
+        raise layout_error(
+            CUHK03, mat, f"has no {NEW_PROTOCOL} beside its folder (github.com/zhunzhong07/person-re-ranking)"
+        )
+    parts = {}
+    try:
+        protocol = loadmat(path, squeeze_me=True)
+        for part, key in zip(MARKET_PARTS, ("train_idx", "query_idx", "gallery_idx")):
+            for name in protocol["filelist"][protocol[key] - 1]:
+                pair, row, _, slot = map(int, Path(name).stem.split("_"))
+                parts[pair, row, slot - 1] = part
+    except Exception as error:  # SciPy raises whatever a damaged file leads it to
+        raise ValueError(f"{path} is damaged, or is not the protocol's file: {error}") from error
+    return parts
+
+
+def read_cuhk03(benchmark: Benchmark, data: Path) -> Listing:
+    """The paper's protocol takes camera pairs 1 to 3. MATLAB stores arrays transposed, and cells as references."""
+    path, boxes = _root(CUHK03, data) / CUHK03.landmark, benchmark.boxes
     if not h5py.is_hdf5(path):
-        raise CUHK03.error(path, "is not a MATLAB 7.3 file")
+        raise layout_error(CUHK03, path, "is not a MATLAB 7.3 file")
+    part_of = _new_protocol_parts(path) if benchmark.protocol == "named parts" else {}
     with h5py.File(path) as mat:
         if boxes not in mat or "testsets" not in mat:
-            raise CUHK03.error(path, f"has no '{boxes}' boxes with 'testsets'")
-        crops, people, cameras = [], [], []
-        for pair, cells in enumerate(mat[boxes][()].ravel()[:3], 1):
+            raise layout_error(CUHK03, path, f"has no '{boxes}' boxes with 'testsets'")
+        crops = {}
+        for pair, cells in enumerate(mat[boxes][()].ravel()[: 5 if part_of else 3], 1):
             for row, slots in enumerate(mat[cells][()].T, 1):
                 for slot, cell in enumerate(slots):
                     if h5py.h5r.dereference(cell, mat.id).rank == 3:
-                        crops.append(cell)
-                        people.append(f"{pair}-{row:03d}")
-                        cameras.append(slot // 5)
+                        crops[pair, row, slot] = cell
         tests = [[f"{pair:.0f}-{row:03.0f}" for pair, row in mat[cell][()].T] for cell in mat["testsets"][()].ravel()]
-        pictures = decoded(
-            f"{boxes} {path.resolve()}", [path], crops, lambda cell: resized(Image.fromarray(mat[cell][()].T))
-        )
-    return Listing(pictures, np.array(people), np.array(cameras), np.array([]), tests)
+        owner = f"{benchmark.protocol} {boxes} {path.resolve()}"
+        pictures = decoded(owner, [path], list(crops.values()), lambda cell: decode(mat[cell][()].T))
+    if pictures.errors or part_of.keys() - crops.keys():
+        raise layout_error(CUHK03, path, "lacks pictures of the protocol, or holds some that cannot be read")
+    people = [f"{pair}-{row:03d}" for pair, row, _ in crops]
+    # The paper's protocol knows two views, and the new one ten cameras.
+    cameras = [slot // 5 + (2 * (pair - 1) if part_of else 0) for pair, _, slot in crops]
+    parts = [part_of.get(place, "") for place in crops]
+    return Listing(pictures, np.array(people), np.array(cameras), np.array(parts), tests, [])
+
+
+def read(benchmark: Benchmark, data: Path) -> Listing:
+    return read_cuhk03(benchmark, data) if benchmark.boxes else read_folders(benchmark.layout, data)

@@ -2,16 +2,17 @@
 
 import csv
 import io
+import json
+import os
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
-
 MOST_BYTES = 256 << 20
 SEPARATORS = ",;\t|"
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # among more, a short UTF-8 file can pass for Shift JIS
 COLUMNS = ("path", "person", "camera")
+Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 
 class Entry(NamedTuple):
@@ -25,47 +26,78 @@ def label(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def _text(path: Path) -> str:
+    """Older code pages cannot be told apart by their bytes, so only Unicode is read."""
+    raw = path.read_bytes()
+    try:
+        return raw.decode(json.detect_encoding(raw)).replace("\ufeff", "")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f'{path}, line {line}: the encoding is not UTF-8 or UTF-16; save the whole table as "CSV UTF-8"'
+        ) from error
+
+
+def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
+    reader, line = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {line}: {error}; a quote may be left open") from error
+
+
+def _file_named(folder: Path, typed: str) -> Path | None:
+    typed = typed.strip().replace("\\", "/")
+    # macOS and other systems spell an accent in different ways.
+    spellings = typed, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed)
+    # Unlike Path.is_file, this takes a name that is too long to be none.
+    return next((folder / name for name in spellings if os.path.isfile(folder / name)), None)  # noqa: PTH113
+
+
+def _refuse_open_quote(path: Path, row: Row, separator: str) -> None:
+    """A note may span lines, but then no line of it names a picture."""
+    line, cells = row
+    for swallowed in (text for cell in cells for text in cell.split("\n")[1:] if separator in text):
+        if any(_file_named(path.parent, part.strip('" ')) for part in swallowed.split(separator)):
+            raise ValueError(f"{path}, line {line}: a quote is left open, and takes in the rows below; close it")
+
+
 def read_table(path: Path) -> list[Entry]:
     """Rows of path, person and optionally camera. Paths count from the table's folder."""
+    if not path.is_file():
+        raise ValueError(f"{path} is neither a folder nor an ordinary file")
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is past the limit of {MOST_BYTES >> 20} MB for a table")
-    text = str(charset_normalizer.from_path(path, threshold=1, cp_isolation=ENCODINGS).best() or "")
+    text = _text(path)
     for separator in SEPARATORS:
-        rows = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-        try:
-            names = ([label(cell) for cell in row] for row in rows)
-            header = next((row for row in names if "path" in row and "person" in row), None)
-            if header is not None:
-                return _entries(path, header, [(rows.line_num, row) for row in rows])
-        except csv.Error as error:
-            raise ValueError(f"{path}, line {rows.line_num}: {error}; a quote may be left open") from error
+        rows = _rows(path, text, separator)
+        for row in rows:
+            _refuse_open_quote(path, row, separator)
+            header = [label(cell) for cell in row[1]]
+            if "path" in header and "person" in header:
+                return _entries(path, header, rows, separator)
     raise ValueError(f"{path} has no header that names the columns path and person; camera is optional. Save it as CSV")
 
 
-def _entries(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> list[Entry]:
+def _entries(path: Path, header: list[str], rows: Iterator[Row], separator: str) -> list[Entry]:
     if twice := [name for name in COLUMNS if header.count(name) > 1]:
         raise ValueError(f"{path} has two columns named {twice[0]}; keep one")
     entries = []
     for line, row in rows:
-        cells = dict(zip(header, map(str.strip, row)))
-        if not any(cells.values()) or [label(cell) for cell in row] == header:
+        _refuse_open_quote(path, (line, row), separator)
+        cells, where = dict(zip(header, map(str.strip, row))), f"{path}, line {line}"
+        if not "".join(row).strip() or [label(cell) for cell in row] == header:
             continue
         if "".join(row[len(header) :]).strip():
-            raise ValueError(
-                f"{path}, line {line}: more cells than the header has; quote a value that holds the separator"
-            )
+            raise ValueError(f"{where}: more cells than the header has; quote a value that holds the separator")
         for name in COLUMNS[:2]:
             if not cells.get(name) or "\n" in cells[name]:
-                raise ValueError(
-                    f"{path}, line {line}: the {name} is empty or spans lines; correct the row or remove it"
-                )
-        typed = cells["path"].replace("\\", "/")
-        # macOS and other systems spell an accent in different ways.
-        spellings = [
-            path.parent / name for name in (typed, *(unicodedata.normalize(form, typed) for form in ("NFC", "NFD")))
-        ]
-        picture = next(filter(Path.is_file, spellings), spellings[0])
-        if not picture.is_file():
-            raise ValueError(f"{path}, line {line}: there is no file {picture}; paths count from the table's folder")
+                raise ValueError(f"{where}: the {name} is empty or spans lines; correct the row or remove it")
+        picture = _file_named(path.parent, cells["path"])
+        if picture is None:
+            missing = path.parent / cells["path"]
+            raise ValueError(f"{where}: there is no file {missing}; paths count from the table's folder")
         entries.append(Entry(picture, label(cells["person"]), label(cells.get("camera", ""))))
     return entries

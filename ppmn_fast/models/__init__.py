@@ -1,1 +1,1 @@
-"""MC-PPMN, its trunks, and its form for inference."""
+"""The definition of MC-PPMN, its options and its file."""

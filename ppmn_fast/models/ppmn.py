@@ -1,98 +1,56 @@
-"""MC-PPMN, and its file."""
+"""MC-PPMN. This one definition runs in training, in inference and, with its leaves swapped, when frozen."""
 
-import hashlib
-import json
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ppmn_fast.files import PathLike, load_tensors, save_tensors
-from ppmn_fast.models.encoding import Encoding, Pictures, check_pictures
-from ppmn_fast.models.frozen import FrozenPPMN
-from ppmn_fast.models.parts import HEADS, Classifier, Embedding, Stream
+from ppmn_fast.files import PathLike
+from ppmn_fast.models.certainty import RAMPS, Calibration, discounted, evidence_of
+from ppmn_fast.models.config import Config
+from ppmn_fast.models.embedding import Embedding
+from ppmn_fast.models.head import Classifier, Stream
 from ppmn_fast.models.seen import Seen
 from ppmn_fast.models.trunks import ColorTextureTrunk, SemanticTrunk
-from ppmn_fast.ops.backends import check_module_backend, share
+from ppmn_fast.nn.layers import OnKernels
+from ppmn_fast.ops.color_texture_maps import check_images
 from ppmn_fast.ops.fuse_pairs import Chosen
+from ppmn_fast.ops.pixels import measures
+from ppmn_fast.picture_size import HEIGHT, WIDTH
 
-FORMAT_VERSION = 2
-MODEL_FILE = "model.safetensors"
-STREAMS = ("sc", "ctm")
-FLAGS = ("shallow", "mirror", "refined")
+Projected = tuple[Tensor, ...]  # each stream's projection of some pictures, for one side
 
 
-class PPMN(nn.Module):
-    """Reads two pictures, uint8 RGB [N, 3, 160, 80], and says whether they show one person.
+def check_pictures(images: Tensor) -> None:
+    check_images(images)
+    if images.shape[2:] != (HEIGHT, WIDTH):
+        raise ValueError(
+            f"images must be {HEIGHT} high and {WIDTH} wide, not {images.shape[2]} and {images.shape[3]}; "
+            "resize them, or load them with ppmn_fast.read_pictures"
+        )
 
-    The defaults are the paper's model. `pretrained` may name a file of the backbone's ImageNet weights.
-    The keyword options serve the fast recipe, and docs/api.md defines them.
-    """
+
+class Network(OnKernels):
+    """The streams, the classifier over them, and the embedding beside it."""
 
     score_weights: Tensor  # of the matcher's logit and the embedding's cosine, then the offset
+    ramps: Tensor
 
-    def __init__(
-        self,
-        streams: Sequence[str] = STREAMS,
-        backbone: str = "googlenet",
-        head: str = "paper",
-        pretrained: bool | PathLike = True,
-        rates: Sequence[int] = (1, 2, 3),
-        radius: int = 3,
-        backend: str = "auto",
-        *,
-        norm: bool = False,
-        tied: bool = False,
-        embedding: bool = False,
-        dropout: float = 0.4,
-        shallow: bool = False,
-        mirror: bool = False,
-        refined: bool = False,
-    ) -> None:
+    def __init__(self, config: Config, streams: dict[str, Stream]) -> None:
         super().__init__()
-        names = [streams] if isinstance(streams, str) else list(streams)
-        if not names or sorted(names) != sorted(set(names) & set(STREAMS)):
-            raise ValueError(f"streams must be 'sc', 'ctm' or both, not {streams!r}")
-        if head not in HEADS:
-            raise ValueError(f"head must be 'paper' or 'light', not {head!r}")
-        if refined and not tied:
-            raise ValueError("refined=True needs tied=True")
-        self.backend = check_module_backend(backend, ["pyramid_conv2d"] + ["color_texture_maps"] * ("ctm" in names))
-        self.config: dict[str, Any] = {
-            "streams": [name for name in STREAMS if name in names],
-            "backbone": backbone,
-            "head": head,
-            "rates": list(rates),
-            "radius": radius,
-            "norm": norm,
-            "tied": tied,
-            "embedding": embedding,
-            "dropout": dropout,
-        }
-        # Listed only when on, so that a version-1 model keeps the fingerprint that its indexes hold.
-        self.config |= {flag: True for flag, on in zip(FLAGS, (shallow, mirror, refined)) if on}
-        products = share(backend, "pyramid_conv2d")
-        self.streams = nn.ModuleDict()
-        for name in self.config["streams"]:
-            trunk = (
-                SemanticTrunk(backbone, pretrained, shallow, mirror, backend)
-                if name == "sc"
-                else ColorTextureTrunk(radius, norm, refined, mirror, backend)
-            )
-            self.streams[name] = Stream(trunk, head, rates, norm, tied, bool(refined), products)
-        self.classifier = Classifier(len(names), dropout)
-        channels = [stream.trunk.channels for stream in self.each_stream()]
-        self.embedding = Embedding(channels, refined) if embedding else None
+        self.config, self.streams = config, nn.ModuleDict(streams)
+        self.classifier = Classifier(len(streams), config)
+        channels = [stream.trunk.channels for stream in streams.values()]
+        self.embedding = Embedding(channels, config) if config.embedding else None
         self.register_buffer("score_weights", torch.tensor([1.0, 0.0, 0.0]))
-        self.seen = Seen()
+        self.register_buffer("ramps", torch.tensor(RAMPS), persistent=False)
+        self.seen, self.calibration = Seen(), Calibration()
 
     def each_stream(self) -> list[Stream]:
         return [stream for stream in self.streams.values() if isinstance(stream, Stream)]
 
     def projected_channels(self) -> list[int]:
-        return [stream.matching.fuse.in_channels for stream in self.each_stream()]
+        return [stream.matching.projected_channels for stream in self.each_stream()]
 
     def forward(self, images_a: Tensor, images_b: Tensor) -> Tensor:
         """Logits [N, 2] of the pairs (images_a[n], images_b[n]); class 1 is "same person"."""
@@ -104,71 +62,38 @@ class PPMN(nn.Module):
             )
         if images_a.device != self.score_weights.device or images_b.device != images_a.device:
             raise ValueError(f"the model is on {self.score_weights.device}; move both batches of pictures there")
-        images, features = torch.cat([images_a, images_b]), []
-        for stream in self.each_stream():
-            a, b = stream.trunk(images).split([images_a.shape[0]] * 2)
-            features.append(stream.features(stream.matching(a, b)))
-        return self.classifier(features)
+        return self.classifier([stream(images_a, images_b) for stream in self.each_stream()])
 
-    def match(self, maps: Sequence[Tensor], probes: int, chosen: Chosen = None) -> Tensor:
-        """Differentiable logits [pairs, 2] from each trunk's maps of some probes followed by a gallery.
+    def maps(self, images: Tensor) -> list[Tensor]:
+        return [stream.trunk(images) for stream in self.each_stream()]
 
-        `chosen` is (probe indices, gallery indices). Without it, all pairs come probe by probe.
-        """
-        streams = zip(self.each_stream(), maps)
-        return self.classifier([stream.features(stream.matching.among(x, probes, chosen)) for stream, x in streams])
+    def project(self, maps: Sequence[Tensor], sides: Sequence[int]) -> list[Projected]:
+        """For each of these sides: 0 for probes, and 1 for a gallery."""
+        if not sides:
+            return []
+        return list(zip(*[stream.project(x, sides) for stream, x in zip(self.each_stream(), maps)]))
 
-    def encode(self, images: Tensor, side: str = "both") -> Encoding:
-        """What `score` needs of each picture, in evaluation mode. See FrozenPPMN.encode."""
-        return FrozenPPMN(self, job=[images]).encode(images, side)
+    def match(self, probes: Projected, gallery: Projected, chosen: Chosen = None) -> Tensor:
+        """The matcher's logit of each chosen pair, or of all pairs probe by probe."""
+        features = [stream.compare(a, b, chosen) for stream, a, b in zip(self.each_stream(), probes, gallery)]
+        logits = self.classifier(features).to(torch.promote_types(self.score_weights.dtype, torch.float32))
+        return logits[:, 1] - logits[:, 0]
 
-    def score(self, probes: Pictures, gallery: Pictures, by: str = "both") -> Tensor:
-        """Log-odds [Q, G], in evaluation mode and bounded memory. See FrozenPPMN.score."""
-        return FrozenPPMN(self, job=[probes, gallery]).score(probes, gallery, by)
+    def evidence(self, images: Tensor) -> Tensor:
+        """[N] from 0 to 1: how much each picture shows. A blank, dark or noisy one has almost none."""
+        return evidence_of(measures(images, self.backend_for("pixels")), self.ramps.float())
 
-    def score_pairs(
-        self, probes: Pictures, gallery: Pictures, probe_indices: Any, gallery_indices: Any, by: str = "both"
-    ) -> Tensor:
-        """Log-odds [N] of chosen pairs. See FrozenPPMN.score_pairs."""
-        return FrozenPPMN(self, job=[probes, gallery]).score_pairs(probes, gallery, probe_indices, gallery_indices, by)
-
-    def freeze(self, dtype: torch.dtype | None = None) -> FrozenPPMN:
-        """A snapshot for inference, its weights folded and transformed once. By default dtype follows autocast."""
-        return FrozenPPMN(self, dtype)
-
-    def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The tensors and the header of the model's file."""
-        # torch.compile on a submodule leaves its name in the keys.
-        tensors = {key.replace("_orig_mod.", ""): value for key, value in self.state_dict().items()}
-        header = {"config": self.config, "seen_people": self.seen.people, "splits": self.seen.splits}
-        return tensors | {"seen_pictures": torch.from_numpy(self.seen.pictures)}, header
-
-    def fingerprint(self) -> str:
-        """A digest of everything that decides the model's scores."""
-        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
-        for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
-
-    def save(self, path: PathLike) -> None:
-        save_tensors(path, "model", FORMAT_VERSION, *self.stored())
+    def log_odds(self, logits: Tensor, cosines: Tensor | None, evidence: Tensor) -> Tensor:
+        """The model's score. `evidence` is the product of each pair's."""
+        for_logit, for_cosine, offset = self.score_weights
+        total = torch.addcmul(offset, for_logit, logits)
+        if cosines is not None:
+            total = torch.addcmul(total, for_cosine, cosines)
+        return discounted(self.calibration.capped(total), evidence)
 
 
-def restored(tensors: dict[str, Tensor], header: dict[str, Any], backend: str, path: PathLike) -> PPMN:
-    try:
-        with torch.random.fork_rng([]):
-            model = PPMN(**header["config"], pretrained=False, backend=backend)
-        model.seen = Seen(header["seen_people"], tensors.pop("seen_pictures").numpy().copy(), header["splits"])
-        model.to(tensors["score_weights"].dtype).load_state_dict(tensors)
-    except (KeyError, TypeError, RuntimeError) as error:
-        raise ValueError(f"{path} does not hold the model that it describes: {str(error)[:300]}") from error
-    return model
-
-
-def model_file(path: PathLike) -> Path:
-    return Path(path, MODEL_FILE) if Path(path).is_dir() else Path(path)
-
-
-def load(path: PathLike, device: torch.device | str = "cpu", backend: str = "auto") -> PPMN:
-    """A saved model, or the model of a run folder, in evaluation mode. It downloads nothing and runs no stored code."""
-    return restored(*load_tensors(model_file(path), "model", FORMAT_VERSION), backend, path).to(device).eval()
+def new_streams(config: Config, pretrained: bool | PathLike) -> dict[str, Stream]:
+    return {
+        name: Stream(SemanticTrunk(config, pretrained) if name == "sc" else ColorTextureTrunk(config), config)
+        for name in config.streams
+    }

@@ -1,51 +1,118 @@
-"""An nn.Conv2d that runs on the pyramid's kernels, and the folding of batch norm into a layer."""
+"""PyTorch's layers on our kernels, and the folding of batch norm into a layer."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ppmn_fast.ops.backend import check_name, share
+from ppmn_fast.ops.conventions import in_format_of
 from ppmn_fast.ops.max_pool import max_pool
 from ppmn_fast.ops.norm_pool import norm_pool
 from ppmn_fast.ops.pyramid_conv2d import convolve
 
+Module = TypeVar("Module", bound=nn.Module)
 
-def is_same_conv(conv: object, stride: int = 1) -> bool:
-    """Whether a layer is a plain square convolution that keeps its input's size, but for this stride."""
-    if type(conv) not in (nn.Conv2d, Conv2d):
-        return False
-    assert isinstance(conv, nn.Conv2d)
+
+class OnKernels(nn.Module):
+    """A module that calls our ops itself."""
+
+    backend = "auto"
+
+    def backend_for(self, op: str) -> str:
+        return share(self.backend, op)
+
+
+def set_backend(module: Module, backend: str) -> Module:
+    """Sets the back end of every layer in a module, and returns it. An op that lacks that back end takes "auto".
+
+    >>> set_backend(nn.Sequential(Conv2d(8, 8, 3, padding=1)), "reference")[0].backend
+    'reference'
+    """
+    check_name(backend)
+    for layer in module.modules():
+        if isinstance(layer, OnKernels):
+            layer.backend = backend
+    return module
+
+
+class Conv2d(OnKernels, nn.Conv2d):
+    """An nn.Conv2d that keeps its map's size."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor) or x.dim() != 4:  # torch.fx's stand-in, or a map with no batch
+            return super().forward(x)
+        out = convolve([x], [self.weight], [self.bias], self.dilation[:1], backend=self.backend_for("pyramid_conv2d"))
+        return in_format_of(out, x, self.weight)
+
+
+class SubsampledConv2d(nn.Conv2d):
+    """A strided 1x1 convolution. With few channels, PyTorch's own corrupts the heap in a CPU's backward pass."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        kept = x[:, :, :: self.stride[0], :: self.stride[1]].contiguous(memory_format=torch.channels_last)
+        return F.conv2d(kept, self.weight, self.bias, groups=self.groups)
+
+
+def unlike_same_conv(conv: nn.Module, stride: int = 1) -> str | None:
+    """How a layer differs from a plain square convolution that keeps its input's size but for this stride."""
+    if not isinstance(conv, nn.Conv2d) or type(conv) not in (nn.Conv2d, Conv2d):
+        return f"it is a {type(conv).__name__}, and no plain nn.Conv2d"
     size, rate = conv.kernel_size[0], conv.dilation[0]
-    padded = conv.padding in ("same", (rate * (size // 2),) * 2) and conv.padding_mode == "zeros"
-    square = (conv.kernel_size, conv.dilation) == ((size, size), (rate, rate)) and size % 2 == 1
-    return padded and square and conv.stride == (stride, stride) and conv.groups == 1
+    if conv.groups != 1:
+        return "it has groups"
+    if conv.stride != (stride, stride):
+        return "it has a stride"
+    if (conv.kernel_size, conv.dilation) != ((size, size), (rate, rate)) or size % 2 == 0:
+        return "its kernel is not an odd square"
+    if conv.padding not in ("same", (rate * (size // 2),) * 2) or conv.padding_mode != "zeros":
+        return "it lacks the zero padding that keeps the map's size"
+    return None
 
 
 def same_conv(channels: int, width: int, size: int = 3, rate: int = 1, bias: bool = True) -> nn.Conv2d:
     return nn.Conv2d(channels, width, size, padding=rate * (size // 2), dilation=rate, bias=bias)
 
 
-class Conv2d(nn.Conv2d):
-    backend: str
+class CeilPool(nn.Module):
+    """A max-pool of stride 2 in ceil mode. One that is as large as the map takes its maximum."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
 
     def forward(self, x: Tensor) -> Tensor:
-        return convolve([x], [self.weight], [self.bias], [self.dilation[0]], backend=self.backend)
+        return max_pool(x, self.size)
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}"
 
 
-def adopt_convs(module: nn.Module, backend: str) -> None:
-    """Moves each convolution of a network that our kernels can run onto them. Its state_dict does not change."""
-    for conv in module.modules():
-        if is_same_conv(conv):
-            conv.__class__, conv.backend = Conv2d, backend  # type: ignore[assignment]
+class Layers(OnKernels, nn.Sequential):
+    """An nn.Sequential in which a training batch norm, a CeilPool and a ReLU run as one op."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        layers = list(self)
+        while layers:
+            kinds = [type(layer) for layer in layers[:3]]
+            if kinds == [nn.BatchNorm2d, CeilPool, nn.ReLU] and _learns_statistics(layers[0]):
+                x, layers = self._normed_and_pooled(x, *layers[:2]), layers[3:]
+            else:
+                x, layers = layers[0](x), layers[1:]
+        return x
+
+    def _normed_and_pooled(self, x: Tensor, norm: nn.Module, pool: nn.Module) -> Tensor:
+        assert isinstance(norm, nn.BatchNorm2d) and isinstance(pool, CeilPool) and norm.momentum is not None
+        mean, variance, batches = norm.buffers()
+        batches.add_(1)
+        backend = self.backend_for("norm_pool")
+        return norm_pool(x, (mean, variance), norm.weight, norm.bias, norm.momentum, norm.eps, pool.size, backend)
 
 
-def normed_and_pooled(x: Tensor, norm: nn.Module, size: int, backend: str) -> Tensor:
-    """relu(max_pool(norm(x))), as one op where `norm` is a plain batch norm in training."""
-    if type(norm) is not nn.BatchNorm2d or not norm.training or not norm.track_running_stats or norm.momentum is None:
-        return max_pool(norm(x), size).relu()
-    mean, variance, batches = norm.buffers()
-    batches.add_(1)
-    return norm_pool(x, (mean, variance), norm.weight, norm.bias, norm.momentum, norm.eps, size, backend)
+def _learns_statistics(norm: nn.Module) -> bool:
+    return bool(norm.training and norm.track_running_stats and norm.momentum is not None)
 
 
 def initialise_for_relu(layers: Iterable[nn.Module]) -> None:
@@ -56,14 +123,23 @@ def initialise_for_relu(layers: Iterable[nn.Module]) -> None:
                 nn.init.zeros_(layer.bias)
 
 
-def folded(
+def with_norm(
     weight: Tensor, bias: Tensor | None, norm: nn.Module, channels: slice = slice(None)
 ) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of a layer followed by these channels of `norm`, in evaluation mode."""
     if not isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
         return weight, bias
-    mean, variance, gain, shift = (
-        torch.as_tensor(x)[channels].float() for x in (norm.running_mean, norm.running_var, norm.weight, norm.bias)
-    )
-    scale = gain * (variance + norm.eps).rsqrt()
-    return weight * scale.view(-1, *[1] * (weight.dim() - 1)), shift + scale * (-mean if bias is None else bias - mean)
+    assert norm.running_mean is not None and norm.running_var is not None
+    scale = (norm.running_var[channels] + norm.eps).rsqrt()
+    shift = -norm.running_mean[channels] if bias is None else bias - norm.running_mean[channels]
+    if norm.affine:
+        scale = scale * norm.weight[channels]
+    shift = scale * shift + norm.bias[channels] if norm.affine else scale * shift
+    return weight * scale.view(-1, *[1] * (weight.dim() - 1)), shift
+
+
+def with_weights(layer: Module, weight: Tensor, bias: Tensor | None) -> Module:
+    """Gives a layer these weights, which no longer learn."""
+    layer.weight = nn.Parameter(weight.detach(), requires_grad=False)
+    layer.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
+    return layer

@@ -4,13 +4,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppmn_fast.kernels.geometry import branches_of
-from ppmn_fast.nn.layers import folded, same_conv
-from ppmn_fast.nn.pyramid_conv2d import Branches
-from ppmn_fast.ops.backends import check_module_backend
+from ppmn_fast.nn.layers import OnKernels
+from ppmn_fast.nn.packed import EachSide, PackedFusion, PackedPyramid
+from ppmn_fast.nn.projections import Projection, Tied, Unit, Untied
+from ppmn_fast.ops.backend import check_module_backend
 from ppmn_fast.ops.conventions import check_maps, in_format_of
-from ppmn_fast.ops.fuse_pairs import LARGEST_POOL, Chosen, fuse_pairs
-from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve
+from ppmn_fast.ops.fuse_pairs import LARGEST_POOL, Chosen, Pairing, fuse_pairs
+from ppmn_fast.ops.pyramid_conv2d import convolve
+from ppmn_fast.ops.unit_rows import unit_rows
 
 
 def checked_indices(probes: Any, gallery: Any, sizes: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -33,19 +34,31 @@ def checked_indices(probes: Any, gallery: Any, sizes: tuple[int, int], device: t
     return probes, gallery
 
 
-def _unit_positions(maps: Tensor) -> Tensor:
-    """Scales each position's channels to a mean square of 1."""
-    lengths = torch.linalg.vector_norm(maps, dim=1, keepdim=True, dtype=torch.promote_types(maps.dtype, torch.float32))
-    return maps * (lengths.square() / maps.shape[1] + 1e-4).rsqrt().to(maps.dtype)
+class Fusion(OnKernels, nn.Conv2d):
+    """The fusion layer. Given pairs, it also makes their hidden maps, and pools."""
+
+    def forward(self, x: Tensor, b: Tensor | None = None, pairing: Pairing | None = None) -> Tensor:
+        if b is None or pairing is None:
+            return super().forward(x)
+        assert self.bias is not None
+        return fuse_pairs(x, b, pairing, self.weight, self.bias, backend=self.backend_for("fuse_pairs"))
 
 
-class PyramidMatching(nn.Module):
+class PyramidMatching(OnKernels):
     """The paper's head: a pyramid over two maps joined on channels, ReLU, a fusion conv, ReLU and a max-pool.
 
-    The pyramid is linear in the pair, so `all_pairs` and `pairs` project each map once.
-    `norm` adds batch norm to each side's projection. `tied` gives the two sides the weights W and -W.
-    With `unit` too, they share one norm and each position is scaled to one length, so a pair compares directions.
+    The pyramid is linear in the pair, so `all_pairs` and `pairs` project each map once. Each option needs the last:
+    `tied` gives the two sides the weights W and -W; with `unit` they share one projection, whose positions are scaled
+    to one length; and `symmetric` takes the absolute difference in place of ReLU, so a pair's order does not matter.
+    `norm` adds batch norm to each projection.
+
+    >>> head = PyramidMatching(8, widths=(4, 4), rates=(1, 2), fused_channels=6)
+    >>> head.all_pairs(torch.zeros(2, 8, 10, 5), torch.zeros(3, 8, 10, 5)).shape
+    torch.Size([2, 3, 6, 5, 2])
     """
+
+    branches: Any  # a Projection, or once frozen an EachSide
+    fuse: Any  # a Fusion, or once frozen a PackedFusion
 
     def __init__(
         self,
@@ -60,19 +73,28 @@ class PyramidMatching(nn.Module):
         *,
         tied: bool = False,
         unit: bool = False,
+        symmetric: bool = False,
     ) -> None:
         super().__init__()
         if fusion_kernel < 1 or fusion_kernel % 2 == 0 or not 1 <= pool <= LARGEST_POOL:
             raise ValueError(f"fusion_kernel must be odd and pool in 1..{LARGEST_POOL}, not {fusion_kernel} and {pool}")
-        if unit and not tied:
-            raise ValueError("unit=True needs tied=True")
-        self.in_channels, self.pool, self.norm, self.tied, self.unit = in_channels, pool, norm, tied, unit
+        if (unit and not tied) or (symmetric and not unit):
+            raise ValueError("unit=True needs tied=True, and symmetric=True needs both")
+        self.in_channels, self.projected_channels, self.pool = in_channels, sum(widths), pool
+        self.norm, self.tied, self.unit, self.symmetric = norm, tied, unit, symmetric
+        kind: type[Projection] = Unit if unit else Tied if tied else Untied
+        self.branches = kind.of(in_channels * kind.INPUTS, widths, rates)
+        self.norms = nn.ModuleList(nn.BatchNorm2d(sum(widths)) if norm else nn.Identity() for _ in range(kind.SIDES))
+        self.fuse = Fusion(sum(widths), fused_channels, fusion_kernel, padding=fusion_kernel // 2)
         self.backend = check_module_backend(backend, ["pyramid_conv2d", "fuse_pairs"])
-        self.branches = Branches.of(in_channels * (1 if tied else 2), widths, rates)
-        self.norms = nn.ModuleList(
-            nn.BatchNorm2d(sum(widths)) if norm else nn.Identity() for _ in range(1 if unit else 2)
-        )
-        self.fuse = same_conv(sum(widths), fused_channels, fusion_kernel)
+
+    @property
+    def backend(self) -> str:  # type: ignore[override]
+        return self.fuse.backend
+
+    @backend.setter
+    def backend(self, name: str) -> None:
+        self.branches.backend = self.fuse.backend = name
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         """Pairs (a[n], b[n]): [N, in_channels, H, W] twice -> [N, fused_channels, H', W']."""
@@ -80,31 +102,54 @@ class PyramidMatching(nn.Module):
         if a.shape[0] != b.shape[0]:
             raise ValueError(f"a has {a.shape[0]} maps and b has {b.shape[0]}; pass as many, or call all_pairs")
         each = torch.arange(a.shape[0], device=a.device)
-        if self.norm or self.tied:
-            return in_format_of(self._fused(*self._project(a, b), (each, each)), a, b)
-        hidden = convolve([a, b], *self.branches.arguments(), relu=True, backend=self.backend)
-        return in_format_of(self._fused(hidden, hidden.new_zeros(1, *hidden.shape[1:]), (each, each * 0)), a, b)
+        if self.norm or not isinstance(self.branches, Untied):
+            return in_format_of(self.compare(*self._project_both(a, b), (each, each)), a, b)
+        # One convolution of both maps is the whole hidden map, so its partner is a map of zeros.
+        hidden = convolve([a, b], *self.branches.arguments(), relu=True, backend=self.backend_for("pyramid_conv2d"))
+        return in_format_of(self.compare(hidden, hidden.new_zeros(1, *hidden.shape[1:]), (each, each * 0)), a, b)
 
     def all_pairs(self, a: Tensor, b: Tensor) -> Tensor:
         """[Q, in_channels, H, W] and [G, in_channels, H, W] -> [Q, G, fused_channels, H', W']."""
         self._check(a, b)
-        return in_format_of(self._fused(*self._project(a, b), None), a, b).unflatten(0, (a.shape[0], b.shape[0]))
+        fused = self.compare(*self._project_both(a, b), None)
+        return in_format_of(fused, a, b).unflatten(0, (a.shape[0], b.shape[0]))
 
     def pairs(self, a: Tensor, b: Tensor, probes: Tensor | Sequence[int], gallery: Tensor | Sequence[int]) -> Tensor:
         """Pairs (a[probes[n]], b[gallery[n]]) -> [N, fused_channels, H', W'], with no copies of the maps."""
         self._check(a, b)
         chosen = checked_indices(probes, gallery, (a.shape[0], b.shape[0]), a.device)
-        return in_format_of(self._fused(*self._project(a, b), chosen), a, b)
+        return in_format_of(self.compare(*self._project_both(a, b), chosen), a, b)
 
-    def among(self, maps: Tensor, probes: int, chosen: Chosen) -> Tensor:
-        """`pairs` of the first `probes` maps and the rest, or all of them. It never waits for a GPU.
+    def project(self, maps: Tensor, sides: Sequence[int]) -> list[Tensor]:
+        """The maps' projection for each of these sides: 0 for probes, and 1 for a gallery."""
+        if not self.unit:
+            return [self.norms[side](self.branches(maps, side)) for side in sides]
+        positions = self.norms[0](self.branches(maps, 0)).permute(0, 2, 3, 1)
+        scaled = unit_rows(positions, 1 / self.projected_channels, 1e-4, self.backend_for("unit_rows"))
+        directions = scaled.permute(0, 3, 1, 2)
+        return [self.other_side(directions) if side else directions for side in sides]
 
-        So indices out of range are clamped, where `pairs` refuses them.
-        """
-        a, b = maps.split([probes, maps.shape[0] - probes])
-        if chosen is not None:
-            chosen = chosen[0].clamp(0, a.shape[0] - 1), chosen[1].clamp(0, b.shape[0] - 1)
-        return self._fused(*(self._directions(maps, probes) if self.unit else self._project(a, b)), chosen)
+    def compare(self, a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
+        """The head's output for pairs of projections. The indices must be in range, for nothing checks them."""
+        return self.fuse(a, b, Pairing(chosen, self.pool, self.symmetric))
+
+    def pack(self, dtype: torch.dtype) -> None:
+        """Folds the norms in, and swaps the layers for packed ones."""
+        sides = [self.branches.with_norm(side, norm) for side, norm in enumerate(self.norms)]
+        self.branches = EachSide(PackedPyramid(*arguments, dtype) for arguments in sides)
+        self.norms = nn.ModuleList(nn.Identity() for _ in sides)
+        self.fuse = PackedFusion(self.fuse.weight, self.fuse.bias, dtype)
+
+    def other_side(self, directions: Tensor) -> Tensor:
+        """With `unit`, a projection for either side as one for the other."""
+        return directions if self.symmetric else -directions
+
+    def _project_both(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.unit:
+            return self.project(a, [0])[0], self.project(b, [1])[0]
+        # The one norm takes its statistics from both.
+        a, b = self.project(torch.cat([a, b]), [0])[0].split([a.shape[0], b.shape[0]])
+        return a, self.other_side(b)
 
     def _check(self, a: Tensor, b: Tensor) -> None:
         check_maps("a", a, self.in_channels)
@@ -112,66 +157,6 @@ class PyramidMatching(nn.Module):
         if a.shape[2:] != b.shape[2:]:
             raise ValueError(f"a and b must have one height and width, not {list(a.shape[2:])} and {list(b.shape[2:])}")
 
-    def _project(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        if self.unit:
-            return self._directions(torch.cat([a, b]), a.shape[0])
-        weights, biases, rates = self.branches.arguments()
-        if self.tied:
-            both = convolve([torch.cat([a, -b])], weights, None, rates, backend=self.backend)
-            a, b = both.split([a.shape[0], b.shape[0]])
-            a = a + torch.cat([bias for bias in biases if bias is not None]).to(a.dtype)[:, None, None]
-        else:
-            for_a, for_b = zip(*(weight.chunk(2, 1) for weight in weights))
-            a = convolve([a], for_a, biases, rates, backend=self.backend)
-            b = convolve([b], for_b, None, rates, backend=self.backend)
-        return self.norms[0](a), self.norms[1](b)
-
-    def _directions(self, maps: Tensor, probes: int) -> tuple[Tensor, Tensor]:
-        both = _unit_positions(self.norms[0](convolve([maps], *self.branches.arguments(), backend=self.backend)))
-        a, b = both.split([probes, maps.shape[0] - probes])
-        return a, -b
-
-    def _fused(self, a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
-        assert self.fuse.bias is not None
-        return fuse_pairs(a, b, chosen, self.fuse.weight, self.fuse.bias, self.pool, backend=self.backend)
-
     def extra_repr(self) -> str:
-        return f"pool={self.pool}, tied={self.tied}, unit={self.unit}, backend={self.backend!r}"
-
-
-class FrozenProjection:
-    """A head's projection of probes (side 0) and of a gallery (side 1) in evaluation mode.
-
-    A side's weights are folded on first use, or with `snapshot` at once.
-    """
-
-    def __init__(self, head: PyramidMatching, dtype: torch.dtype, snapshot: bool) -> None:
-        self.head, self.dtype, self.unit = head, dtype, head.unit
-        self.layers: dict[int, FrozenPyramid] = {}
-        if snapshot:
-            self.layers = {side: self._folded(side) for side in range(1 if self.unit else 2)}
-            del self.head
-
-    def _layer(self, side: int) -> FrozenPyramid:
-        if side not in self.layers:
-            self.layers[side] = self._folded(side)
-        return self.layers[side]
-
-    def _folded(self, side: int) -> FrozenPyramid:
-        head, dtype = self.head, self.dtype
-        weights, biases, rates = head.branches.arguments()
-        if head.tied:
-            weights = [-weight for weight in weights] if side else weights
-        else:
-            weights = [weight.chunk(2, 1)[side] for weight in weights]
-        layers = [
-            folded(weight, None if side else bias, head.norms[side], branch.channels)
-            for weight, bias, branch in zip(weights, biases, branches_of(weights, rates))
-        ]
-        return FrozenPyramid([w for w, _ in layers], [bias for _, bias in layers], rates, False, dtype, head.backend)
-
-    def __call__(self, maps: Tensor, sides: Sequence[int]) -> list[Tensor]:
-        if not self.unit:
-            return [self._layer(side)(maps) for side in sides]
-        directions = _unit_positions(self._layer(0)(maps))
-        return [-directions if side else directions for side in sides]
+        options = f"tied={self.tied}, unit={self.unit}, symmetric={self.symmetric}"
+        return f"pool={self.pool}, {options}, backend={self.backend!r}"

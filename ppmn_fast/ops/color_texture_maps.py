@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ppmn_fast.ops.backends import KERNEL_DTYPES, OPS, Op, choose, kernels_of, record
+from ppmn_fast.ops import chooser
+from ppmn_fast.ops.backend import KERNEL_DTYPES, histogram_kernels
+from ppmn_fast.ops.dispatch import Route, choose, noted
 
 NAME = "color_texture_maps"
 CHANNELS = 64
@@ -60,16 +62,29 @@ def _shape(images: Tensor) -> tuple[int, ...]:
     return images.shape[0], images.shape[2] // 4, images.shape[3] // 4, CHANNELS
 
 
-@torch.library.custom_op("ppmn_fast::color_texture_maps", mutates_args=())
-def _kernel(images: Tensor, radius: int, root: bool, dtype: torch.dtype, backend: str) -> Tensor:
-    kernels = kernels_of(backend)
+def _compute(images: Tensor, radius: int, root: bool, dtype: torch.dtype, backend: str) -> Tensor:
+    kernels = histogram_kernels(backend)
     out = kernels.empty(images, *_shape(images), dtype=dtype)
     if len(images):
         kernels.color_texture_maps(images, min(radius, max(images.shape[2:])), root, out)
     return out
 
 
-_kernel.register_fake(lambda images, radius, root, dtype, backend: images.new_empty(_shape(images), dtype=dtype))
+_op = torch.library.custom_op(f"ppmn_fast::{NAME}", _compute, mutates_args=())
+_op.register_fake(lambda images, radius, root, dtype, backend: images.new_empty(_shape(images), dtype=dtype))
+
+
+def _run(route: Route, images: Tensor, radius: int, root: bool, dtype: torch.dtype) -> Tensor:
+    if route.is_reference:
+        maps = reference(images, radius, dtype).permute(0, 3, 1, 2)
+        return maps.sqrt() if root else maps
+    kernel = _op if torch.compiler.is_compiling() or type(images) is not Tensor else _compute
+    return kernel(images, radius, root, dtype, route.backend).permute(0, 3, 1, 2)
+
+
+def problem(images: Tensor, radius: int, root: bool, dtype: torch.dtype) -> chooser.Problem:
+    name = chooser.describe(NAME, dtype, [], f"{int(images.shape[2])}x{int(images.shape[3])}", radius, root)
+    return chooser.Problem(name, images.shape[0], lambda route, x: _run(route, x, radius, root, dtype), [images[:256]])
 
 
 def color_texture_maps(
@@ -79,6 +94,9 @@ def color_texture_maps(
 
     Each value is a count / 64 over an 8x8 window: R, G, B, H, S and V in 8 bins each, then SILTP in 16.
     `root` takes its square root.
+
+    >>> color_texture_maps(torch.zeros(2, 3, 160, 80, dtype=torch.uint8)).shape
+    torch.Size([2, 64, 40, 20])
     """
     check_images(images)
     if images.shape[2] < 4 or images.shape[3] < 4:
@@ -87,17 +105,12 @@ def color_texture_maps(
         raise ValueError(f"radius must be a positive integer, not {radius!r}")
     if dtype not in (*KERNEL_DTYPES, torch.float64):
         raise TypeError(f"dtype must be float32, float16, bfloat16 or float64, not {dtype}")
-    backend = choose(NAME, backend, images.device, dtype)
-    record(NAME, backend)
-    if backend != "reference":
-        return _kernel(images, radius, bool(root), dtype, backend).permute(0, 3, 1, 2)
-    maps = reference(images, radius, dtype).permute(0, 3, 1, 2)
-    return maps.sqrt() if root else maps
+    return histograms(images, radius, bool(root), dtype, backend)
 
 
-def _trial(backend: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    images = torch.randint(256, (2, 3, 46, 87), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    return [color_texture_maps(images.to(device), dtype=dtype, backend=backend)]
-
-
-OPS[NAME] = Op(("cpp", "cupy"), _trial)
+def histograms(images: Tensor, radius: int, root: bool, dtype: torch.dtype, backend: str) -> Tensor:
+    """`color_texture_maps` with no checks. The reference also takes pixels that are no longer uint8."""
+    route = choose(NAME, backend, images.device, dtype)
+    if (backend, route.backend) == ("auto", "cupy"):
+        route = chooser.measured(problem(images, radius, root, dtype), [Route("cupy")])
+    return _run(noted(NAME, route), images, radius, root, dtype)

@@ -1,7 +1,6 @@
 """The habits of nn.Conv2d that every op keeps: its checks, its autocast rule and its memory formats."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -43,16 +42,6 @@ def in_format_of(out: Tensor, *inputs: Tensor) -> Tensor:
     return out.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
 
-def refuse_second_derivative(*_: Any) -> NoReturn:
-    raise RuntimeError("the ppmn_fast kernels have no second derivative; pass backend='reference'")
-
-
-def trial_results(
-    function: Callable[..., Tensor], shapes: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype
-) -> list[Tensor]:
-    """A function's value and gradients on fixed, mostly positive tensors of these shapes."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = [(torch.rand(*shape, generator=generator) - 0.25).to(device, dtype).requires_grad_() for shape in shapes]
-    out = function(*inputs)
-    grad = torch.rand(out.shape, generator=generator).to(out)
-    return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
+def maps_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The maps between int8 products are float32."""
+    return torch.float32 if dtype == torch.int8 else dtype

@@ -7,60 +7,89 @@ import torch
 from torch import Tensor
 
 from ppmn_fast import metrics
-from ppmn_fast.data.dataset import Dataset, Trial
-from ppmn_fast.kernels.geometry import spans
-from ppmn_fast.models.frozen import FrozenPPMN
-from ppmn_fast.models.ppmn import PPMN
+from ppmn_fast.batching import spans
+from ppmn_fast.data.dataset import Dataset
+from ppmn_fast.files import PathLike
+from ppmn_fast.inference.encoding import Encoding
+from ppmn_fast.inference.model import PPMN
+from ppmn_fast.inference.scorer import Scorer
 from ppmn_fast.models.seen import Seen
-from ppmn_fast.retrieval.shortlist import shortlisted
+from ppmn_fast.retrieval.shortlist import DEFAULT_SHORTLIST, InMemory, shortlisted, with_neighbours
 
-
-def accuracy(dataset: Dataset, trial: Trial, scores: Tensor) -> dict[str, Any]:
-    people = dataset.people[trial.probes], dataset.people[trial.gallery]
-    cameras = (dataset.cameras[trial.probes], dataset.cameras[trial.gallery]) if trial.camera_filter else ()
-    return metrics.evaluate(scores.cpu(), *people, *cameras, single_shot=trial.single_shot)
+MOST_PAIRS = 10**7  # that `ppmn evaluate` scores in full
+LONG_SHORTLIST = 500  # beyond those
 
 
 def refuse_seen(seen: Seen, dataset: Dataset) -> None:
-    rows = np.concatenate(dataset.test[:2])
+    dataset = dataset.each_set()[0]  # whose test a joined set has
     known = np.isin(dataset.fingerprints, seen.pictures)
-    names = seen.people.get(dataset.source, [])
-    leaked = np.intersect1d(dataset.people[rows], np.union1d(dataset.people[known], np.array(names, str)))
+    names = np.union1d(dataset.people[known], np.array(seen.people.get(dataset.source, []), str))
+    leaked = np.intersect1d(dataset.people[dataset.test.rows()], names)
     if len(leaked):
         split = seen.split_of(dataset.source)
+        advice = f"; its own split is {split}" if split != dataset.split else ""
         raise ValueError(
             f"the model, or the one that it started from, was trained on {len(leaked)} test people of {dataset.name} "
-            f"split {dataset.split} (such as {leaked[0]})" + f"; its own split is {split}" * (split != dataset.split)
+            f"split {dataset.split} (such as {leaked[0]}){advice}"
         )
 
 
-def _shortlist_scores(model: FrozenPPMN, dataset: Dataset, count: int, by: str) -> Tensor:
+def usual_shortlist(model: PPMN, dataset: Dataset) -> int | None:
+    """None, unless scoring every pair would take long and the model has an embedding."""
+    is_large = len(dataset.test.probes) * len(dataset.test.gallery) > MOST_PAIRS
+    return LONG_SHORTLIST if is_large and model.embedding is not None else None
+
+
+def _encoded(model: Scorer, dataset: Dataset, rows: np.ndarray, side: str) -> Encoding:
+    return Encoding.cat(model.encode(dataset.pictures(rows[part]), side) for part in spans(len(rows), 1024))
+
+
+def _shortlist_scores(model: Scorer, probes: Encoding, gallery: Encoding, count: int, by: str, rerank: bool) -> Tensor:
     """Each probe's shortlist in the matcher's order, then everyone else in the embedding's."""
-    probes = model.encode(dataset.pictures(dataset.test.probes), "probe")
-    parts = spans(len(dataset.test.gallery), 1024)
-    embeddings = torch.cat(
-        [model.encode(dataset.pictures(dataset.test.gallery[part]), "none").embedding for part in parts]
-    )
-
-    def fetch(rows: Tensor) -> Tensor:
-        return dataset.pictures(dataset.test.gallery[rows.cpu().numpy()])
-
-    everyone = [(embeddings, torch.arange(len(embeddings), device=model.device))]
-    scores, rows = shortlisted(model, probes, everyone, fetch, count, by)
-    return (probes.embedding @ embeddings.T).add_(scores.min() - 2).scatter_(1, rows, scores)
+    candidates = InMemory(gallery)
+    scores, numbers = shortlisted(model, probes, candidates, count, by, rerank)
+    embeddings = with_neighbours(probes.embedding, candidates, is_among_them=False) if rerank else probes.embedding
+    return (embeddings @ gallery.embedding.T).add_(scores.min() - 2).scatter_(1, numbers, scores)
 
 
 def evaluate(
-    model: PPMN, dataset: Dataset, by: str = "both", shortlist: int | None = None, dtype: torch.dtype | None = None
+    model: PPMN,
+    dataset: Dataset,
+    by: str = "both",
+    shortlist: int | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    rerank: bool = False,
+    report: PathLike | None = None,
 ) -> dict[str, Any]:
-    """`metrics.evaluate` under the data set's protocol, which it names. It refuses people whom the model has seen."""
+    """`metrics.evaluate` under the data set's protocol, which it names. It refuses people whom the model has seen.
+
+    `shortlist` and `rerank` are as in `Index.search`. `report` is a folder for a page of curves and mistakes.
+
+    Example: evaluate(load("runs/mine"), open_dataset("folder", "people/"))["rank1"]
+    """
     refuse_seen(model.seen, dataset)
-    frozen, trial = model.freeze(dtype), dataset.test
-    if shortlist is None:
-        scores = frozen.score(dataset.pictures(trial.probes), dataset.pictures(trial.gallery), by)
-    else:
-        scores = _shortlist_scores(frozen, dataset, shortlist, by)
+    frozen, test = model.freeze(dtype), dataset.test
+    if not len(test.probes):
+        raise ValueError("this data set holds nobody out for a test")
+    needs_maps = by != "embedding"
+    probes = _encoded(frozen, dataset, test.probes, "probe" if needs_maps else "none")
+    gallery = _encoded(frozen, dataset, test.gallery, "gallery" if needs_maps else "none")
     protocol = (
-        f"{dataset.name}, split {dataset.split}, {len(dataset.names(trial.probes))} test people: {dataset.protocol}"
+        f"{dataset.name}, split {dataset.split}, {len(dataset.names(test.probes))} test people: {dataset.protocol}"
     )
-    return accuracy(dataset, trial, scores) | {"protocol": protocol}
+    shortlist = shortlist or (DEFAULT_SHORTLIST if rerank and shortlist is None else shortlist)
+    if shortlist is None:
+        scores = frozen.score(probes, gallery, by).cpu()
+    else:
+        scores = _shortlist_scores(frozen, probes, gallery, shortlist, by, rerank).cpu()
+        protocol += f"; a shortlist of {shortlist}" + (", reranked by neighbours" if rerank else "")
+
+    people = dataset.people[test.probes], dataset.people[test.gallery]
+    cameras = (dataset.cameras[test.probes], dataset.cameras[test.gallery]) if test.camera_filter else ()
+    result = metrics.evaluate(scores, *people, *cameras, single_shot=test.single_shot) | {"protocol": protocol}
+    if report is not None:
+        from ppmn_fast.retrieval.report import write_report  # slow to import
+
+        write_report(report, dataset, scores, result, scores_are_log_odds=by == "both" and not rerank)
+    return result

@@ -4,24 +4,28 @@ import math
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppmn_fast.data.pictures import read_pictures
+from ppmn_fast.batching import spans
+from ppmn_fast.data.pictures import Pictures, listed
 from ppmn_fast.files import PathLike
-from ppmn_fast.kernels.geometry import spans
-from ppmn_fast.models.encoding import Encoding
-from ppmn_fast.models.ppmn import load
-from ppmn_fast.retrieval.building import records_for
-from ppmn_fast.retrieval.shortlist import DEFAULT_SHORTLIST, GROUP_BYTES, best, shortlisted
-from ppmn_fast.retrieval.store import LIVE, Store
+from ppmn_fast.inference.encoding import Encoding
+from ppmn_fast.inference.model import load
+from ppmn_fast.inference.scorer import Scorer
+from ppmn_fast.retrieval.records import RecordFormat, Records
+from ppmn_fast.retrieval.shortlist import DEFAULT_SHORTLIST, ranked, ranked_for_one_person
+from ppmn_fast.retrieval.store import LIVE, DamagedIndexError, RowFile, Store
+from ppmn_fast.retrieval.thresholds import threshold_for
 
 PROBES_AT_ONCE = 256
-SCAN_ROWS = {"cpu": 8192, "cuda": 1 << 18}  # embeddings compared at once
+RESIDENT_ROWS = 1 << 16  # embeddings that are compared at once, when they are in memory
+LISTING = np.dtype([("row", "i8"), ("maps_sum", "i8"), ("embedding_sum", "i8"), ("evidence", "f4")])
 
 
 class Match(NamedTuple):
@@ -31,8 +35,67 @@ class Match(NamedTuple):
     score: float
 
 
+class _Listed:
+    """The pictures of one generation of an index, as candidates. Whatever is read is checked."""
+
+    def __init__(self, database: sqlite3.Connection, store: Store, model: Scorer) -> None:
+        folder, self.generation = database.execute("SELECT folder, generation FROM facts").fetchone()
+        self.folder, self.model, self.format = Path(os.fsdecode(folder)), model, RecordFormat(model.network)
+        self.maps, self.vectors = (
+            RowFile(store.maps, self.format.maps),
+            RowFile(store.embeddings, self.format.embeddings),
+        )
+        columns = "row, IFNULL(maps_sum, -1), IFNULL(embedding_sum, -1), IFNULL(evidence, 1)"
+        listing = database.execute(f"SELECT {columns} FROM pictures WHERE state = ? ORDER BY row", [LIVE])
+        self.listing = np.fromiter(listing, LISTING)
+        self.thresholds: dict[float, float] = {}
+        self._scans, self._resident = 0, list[Tensor]()
+
+    def __len__(self) -> int:
+        return len(self.listing)
+
+    def _scan(self) -> Iterator[Tensor]:
+        for part in self.vectors.in_parts(self.listing):
+            values = self.vectors.read_checked(part["row"], part["embedding_sum"])["values"]
+            yield torch.from_numpy(values).to(self.model.device)
+
+    def embeddings(self) -> Iterable[Tensor]:
+        """One search reads them part by part. From the second on, they stay in memory."""
+        self._scans += 1
+        if self._scans == 1:
+            return self._scan()
+        if not self._resident:
+            width = self.format.embeddings["values"].shape[0]
+            whole, start = torch.empty(len(self), width, dtype=torch.float16, device=self.model.device), 0
+            for part in self._scan():
+                whole[start : start + len(part)], start = part, start + len(part)
+            self._resident = list(whole.split(RESIDENT_ROWS))
+        return self._resident
+
+    def fetch(self, numbers: Tensor) -> Encoding:
+        part = self.listing[numbers.cpu().numpy()]
+        maps = self.maps.read_checked(part["row"], part["maps_sum"])
+        embeddings = self.vectors.read_checked(part["row"], part["embedding_sum"])
+        records = Records(maps, embeddings, part["evidence"].copy())
+        return self.format.unpacked(records, self.model.device, self.model.dtype)
+
+    def check_length(self) -> None:
+        for file in (self.maps, self.vectors):
+            if len(self) and file.path.stat().st_size < (self.listing["row"][-1] + 1) * file.dtype.itemsize:
+                raise DamagedIndexError(f"{file.path} is cut short; run ppmn index again to mend it")
+
+    def path(self, database: sqlite3.Connection, number: int) -> str:
+        (path,) = database.execute(
+            "SELECT path FROM pictures WHERE row = ?", [int(self.listing["row"][number])]
+        ).fetchone()
+        return str(self.folder / os.fsdecode(path))
+
+
 class Index:
-    """An index opened for search. It follows updates that other processes make."""
+    """An index opened for search. It follows other processes' updates, and can be shared by threads or pickled.
+
+    Example: Index("gallery.index").search(["probe.jpg"], top=5)[0][0].path
+    """
 
     def __init__(
         self,
@@ -41,92 +104,93 @@ class Index:
         backend: str = "auto",
         dtype: torch.dtype | None = None,
     ) -> None:
-        self._store, self._generation = Store(path), -1
+        self._store, self._arguments = Store(path), (device, backend, dtype)
+        self._listed: _Listed | None = None
         with self._store.connect() as database:
-            self._fingerprint = database.execute("SELECT model FROM facts").fetchone()[0]
-            self._refresh(database)
+            self._fingerprint = self._facts(database)[0]
         model = load(self._store.model, device, backend)
         if model.fingerprint() != self._fingerprint:
             raise ValueError(f"{self._store.model} is not the model that this index was built with")
-        self.model, self._records = model.freeze(dtype), records_for(model, self._store)
+        self.model = model.freeze(dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self._store.path, *self._arguments)
 
     def __len__(self) -> int:
-        with self._store.connect() as database:
-            self._refresh(database)
-        return len(self._rows)
+        with self._reading() as (_, candidates):
+            return len(candidates)
 
-    def _refresh(self, database: sqlite3.Connection) -> None:
-        database.execute("BEGIN")  # until the connection closes, no writer can change what is listed
+    def paths(self) -> list[Path]:
+        """Of the pictures that it holds."""
+        with self._reading() as (database, candidates):
+            listed = database.execute("SELECT path FROM pictures WHERE state = ?", [LIVE])
+            return [candidates.folder / os.fsdecode(path) for (path,) in listed]
+
+    def _facts(self, database: sqlite3.Connection) -> tuple[str, int]:
         fingerprint, folder, generation = database.execute("SELECT model, folder, generation FROM facts").fetchone()
         if folder is None:
             raise ValueError(f"{self._store.path} was never finished; run ppmn index again")
-        if fingerprint != self._fingerprint:
-            raise ValueError(f"{self._store.path} has been rebuilt with another model; open it again")
-        if generation != self._generation:
-            rows = database.execute("SELECT row FROM pictures WHERE state = ? ORDER BY row", [LIVE])
-            self._rows, self._folder = (
-                torch.from_numpy(np.fromiter((row for (row,) in rows), np.int64)),
-                Path(os.fsdecode(folder)),
-            )
-            self._generation, self._resident = generation, list[tuple[Tensor, Tensor]]()
+        return fingerprint, generation
 
-    def _scan(self) -> Iterator[tuple[Tensor, Tensor]]:
-        device = self.model.device
-        for rows in self._rows.split(SCAN_ROWS.get(device.type, SCAN_ROWS["cpu"])):
-            runs = np.split(rows.numpy(), np.flatnonzero(np.diff(rows.numpy()) > 1) + 1)
-            yield self._records.read_embeddings([(run[0], len(run)) for run in runs]).to(device), rows.to(device)
+    @contextmanager
+    def _reading(self) -> Iterator[tuple[sqlite3.Connection, _Listed]]:
+        with self._store.connect() as database:
+            database.execute("BEGIN")  # until the connection closes, no writer can change what is listed
+            fingerprint, generation = self._facts(database)
+            if fingerprint != self._fingerprint:
+                raise ValueError(f"{self._store.path} has been rebuilt with another model; open it again")
+            candidates = self._listed
+            if candidates is None or candidates.generation != generation:
+                candidates = self._listed = _Listed(database, self._store, self.model)
+            candidates.check_length()
+            yield database, candidates
 
-    def _embeddings(self) -> Iterable[tuple[Tensor, Tensor]]:
-        """A GPU keeps them; a CPU reads them from the page cache each time."""
-        if self.model.device.type == "cpu":
-            return self._scan()
-        self._resident = self._resident or list(self._scan())
-        return self._resident
-
-    def _fetch(self, rows: Tensor) -> Encoding:
-        return self._records.read(rows.tolist(), self.model.device, self.model.dtype)
-
-    def _best(self, probes: Encoding, top: int, shortlist: int | None) -> tuple[Tensor, Tensor]:
-        if shortlist is None or not self.model.has_embedding:
-            groups = self._rows.split(GROUP_BYTES // self.model.bytes_per_side)
-            return best(
-                ((self.model.score(probes, self._fetch(rows)), rows.to(self.model.device)) for rows in groups), top
-            )
-        scores, rows = shortlisted(self.model, probes, self._embeddings(), self._fetch, max(shortlist, top))
-        scores, order = scores.sort(dim=1, descending=True, stable=True)
-        return scores[:, :top], rows.gather(1, order[:, :top])
+    def threshold_for(self, false_alarms: float) -> float:
+        """The score that this share of the index's strangers reach, for a probe from the index's own cameras."""
+        with self._reading() as (_, candidates):
+            if false_alarms not in candidates.thresholds:
+                candidates.thresholds[false_alarms] = threshold_for(false_alarms, self.model, candidates)
+            return candidates.thresholds[false_alarms]
 
     def search(
         self,
-        probes: Tensor | PathLike | Iterable[PathLike],
+        probes: Pictures,
         top: int = 10,
         shortlist: int | None = DEFAULT_SHORTLIST,
         threshold: float = -math.inf,
+        *,
+        false_alarms: float | None = None,
+        same_person: bool = False,
+        rerank: bool = False,
     ) -> list[list[Match]]:
-        """Each probe's best matches, best first. Probes are picture files, or uint8 [N, 3, 160, 80].
+        """Each probe's best matches, best first. Probes are files, Pillow images or arrays, or uint8 [N, 3, 160, 80].
 
-        `shortlist=None` scores every picture. A match needs a score of `threshold`, so a list may be empty.
+        shortlist: how many candidates the matcher ranks. None scores every picture.
+        threshold: the least score of a match, so a list may be empty. `false_alarms` sets one by `threshold_for`.
+        same_person: the probes show one person, and the result is one list by their mean score.
+        rerank: each picture is averaged with its neighbours in the index. The scores then only give an order.
         """
         if top < 1 or (shortlist is not None and shortlist < 1) or math.isnan(threshold):
             raise ValueError(
                 f"top and shortlist must be at least 1 and threshold a number, not {top}, {shortlist} and {threshold}"
             )
-        if not isinstance(probes, Tensor):
-            probes = [probes] if isinstance(probes, str | os.PathLike) else list(probes)
+        if rerank and (false_alarms is not None or threshold > -math.inf):
+            raise ValueError("reranked scores only give an order, so no threshold can be set on them")
+        if false_alarms is not None:
+            threshold = max(threshold, self.threshold_for(false_alarms))
+        pictures, rank = listed(probes), ranked_for_one_person if same_person else ranked
         results: list[list[Match]] = []
-        for part in spans(len(probes), PROBES_AT_ONCE):
-            pictures = probes[part]
-            encoded = self.model.encode(pictures if isinstance(pictures, Tensor) else read_pictures(pictures), "probe")
-            with self._store.connect() as database:
-                self._refresh(database)
-                found = self._best(encoded, top, shortlist) if len(self._rows) else [torch.empty(len(encoded), 0)] * 2
-                for scores, rows in zip(*(x.tolist() for x in found)):
+        for part in spans(len(pictures), len(pictures) if same_person else PROBES_AT_ONCE):
+            encoded = self.model.encode(pictures[part], "probe")
+            with self._reading() as (database, candidates):
+                if not len(candidates):
+                    results += [[] for _ in range(1 if same_person else len(encoded))]
+                    continue
+                scores, numbers = rank(self.model, encoded, candidates, top, shortlist, rerank)
+                if scores.isnan().any():
+                    raise FloatingPointError("the model's scores are NaN; try the precision fp32")
+                for found in map(zip, numbers.tolist(), scores.tolist()):
                     results.append(
-                        [Match(self._path(database, row), s) for s, row in zip(scores, rows) if s >= threshold]
+                        [Match(candidates.path(database, n), score) for n, score in found if score >= threshold]
                     )
         return results
-
-    def _path(self, database: sqlite3.Connection, row: int) -> str:
-        return str(
-            self._folder / os.fsdecode(database.execute("SELECT path FROM pictures WHERE row = ?", [row]).fetchone()[0])
-        )

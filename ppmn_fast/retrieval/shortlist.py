@@ -1,54 +1,140 @@
 """The embedding picks a few candidates for each probe, and the matcher ranks those."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ppmn_fast.kernels.geometry import spans
-from ppmn_fast.models.encoding import Encoding, Pictures
-from ppmn_fast.models.frozen import FrozenPPMN
+from ppmn_fast.batching import spans
+from ppmn_fast.inference.encoding import Encoding
+from ppmn_fast.inference.scorer import Scorer
 
 DEFAULT_SHORTLIST = 100
 GROUP_BYTES = 128 << 20  # of gallery maps fetched at once
+NEIGHBOURS = 4  # that reranking averages a picture with
 
 
-def best(parts: Iterable[tuple[Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
-    """The highest scores of each probe and their rows, from parts of (scores [Q, n], rows [n]). Ties keep row order."""
-    kept: list[Tensor] = []
-    for scores, rows in parts:
-        scores, places = scores.topk(min(count, len(rows)), 1)
-        found = [scores, rows[places]]
-        scores, rows = (torch.cat(pair, 1) for pair in zip(kept, found)) if kept else found
-        rows, order = rows.sort(1)
-        scores, order = scores.gather(1, order).sort(dim=1, descending=True, stable=True)
-        kept = [scores[:, :count], rows.gather(1, order[:, :count])]
-    return kept[0], kept[1]
+class Candidates(Protocol):
+    """Gallery pictures, numbered from 0, wherever they are kept."""
+
+    def __len__(self) -> int: ...
+
+    def embeddings(self) -> Iterable[Tensor]:
+        """All of them in order, part by part, on the model's device."""
+
+    def fetch(self, numbers: Tensor) -> Encoding: ...
+
+
+class InMemory:
+    """Candidates that are encoded already."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self.encoding = encoding
+
+    def __len__(self) -> int:
+        return len(self.encoding)
+
+    def embeddings(self) -> Iterable[Tensor]:
+        return self.encoding.embedding.split(8192)
+
+    def fetch(self, numbers: Tensor) -> Encoding:
+        return self.encoding[numbers]
+
+
+def best(parts: Iterable[Tensor], count: int) -> tuple[Tensor, Tensor]:
+    """Each probe's highest scores and their numbers, from scores [Q, n] that come part by part. Ties keep their order."""
+    kept_scores, kept_numbers, start = [], [], 0
+    for part in parts:
+        scores, places = part.topk(min(count, part.shape[1]), 1)
+        kept_scores.append(scores)
+        kept_numbers.append(places + start)
+        start += part.shape[1]
+        if len(kept_scores) > 64:
+            kept_scores, kept_numbers = ([x] for x in _merged(kept_scores, kept_numbers, count))
+    return _merged(kept_scores, kept_numbers, count)
+
+
+def _merged(scores: list[Tensor], numbers: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
+    in_order, order = torch.cat(numbers, 1).sort(1)
+    ranked, order = torch.cat(scores, 1).gather(1, order).sort(dim=1, descending=True, stable=True)
+    return ranked[:, :count], in_order.gather(1, order[:, :count])
+
+
+def _cosines(embeddings: Tensor, candidates: Candidates) -> Iterator[Tensor]:
+    for part in candidates.embeddings():
+        if len(embeddings) == 1 and part.is_cpu:  # widening the gallery would cost more than the product
+            yield torch.mv(part, embeddings[0].to(part.dtype))[None].float()
+        else:
+            yield embeddings @ part.float().T
+
+
+def with_neighbours(embeddings: Tensor, candidates: Candidates, is_among_them: bool) -> Tensor:
+    """Each embedding averaged with its nearest among the candidates."""
+    means = []
+    for part in embeddings.split(256):
+        _, nearest = best(_cosines(part, candidates), NEIGHBOURS + 1 if is_among_them else NEIGHBOURS)
+        total = candidates.fetch(nearest.flatten()).embedding.unflatten(0, nearest.shape).sum(1)
+        means.append(F.normalize(total if is_among_them else total + part))
+    return torch.cat(means)
 
 
 def shortlisted(
-    model: FrozenPPMN,
-    probes: Encoding,
-    embeddings: Iterable[tuple[Tensor, Tensor]],
-    fetch: Callable[[Tensor], Pictures],
-    count: int,
-    by: str = "both",
+    model: Scorer, probes: Encoding, candidates: Candidates, count: int, by: str = "both", rerank: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Scores and gallery rows, [Q, count], of the candidates nearest by embedding, in no order.
+    """Scores and numbers, [Q, count], of the candidates nearest by embedding, in no order.
 
-    `embeddings` yields parts of the gallery as (embeddings, rows), and `fetch(rows)` gives what scoring needs.
+    With `rerank`, each picture's embedding is first averaged with its neighbours'.
     """
     if count < 1:
         raise ValueError(f"a shortlist holds at least 1 picture, not {count}")
     if not model.has_embedding:
-        raise ValueError("this model has no trained embedding, so it has no shortlist")
-    _, candidates = best(((probes.embedding @ part.float().T, rows) for part, rows in embeddings), count)
+        raise ValueError("this model has no trained embedding, so it has no shortlist and cannot rerank")
+    if rerank:
+        probes = replace(probes, embedding=with_neighbours(probes.embedding, candidates, is_among_them=False))
+    _, nearest = best(_cosines(probes.embedding, candidates), count)
     # Pairs go in gallery order, so that each candidate is fetched once however many probes want it.
-    rows, order = candidates.flatten().sort()
-    distinct, numbers = rows.unique_consecutive(return_inverse=True)
-    scores = torch.empty(candidates.numel(), device=candidates.device)
+    numbers, order = nearest.flatten().sort()
+    distinct, places = numbers.unique_consecutive(return_inverse=True)
+    scores = torch.empty(nearest.numel(), device=nearest.device)
     for group in spans(len(distinct), GROUP_BYTES // model.bytes_per_side):
-        pairs = slice(*torch.searchsorted(numbers, numbers.new_tensor([group.start, group.stop])).tolist())
-        chosen = order[pairs] // candidates.shape[1], numbers[pairs] - group.start
-        scores[order[pairs]] = model.score_pairs(probes, fetch(distinct[group]), *chosen, by).float()
-    return scores.view(candidates.shape), candidates
+        fetched = candidates.fetch(distinct[group])
+        if rerank:
+            fetched = replace(fetched, embedding=with_neighbours(fetched.embedding, candidates, is_among_them=True))
+        pairs = slice(*torch.searchsorted(places, places.new_tensor([group.start, group.stop])).tolist())
+        chosen = order[pairs] // nearest.shape[1], places[pairs] - group.start
+        scores[order[pairs]] = model.score_pairs(probes, fetched, *chosen, by).float()
+    return scores.view(nearest.shape), nearest
+
+
+def ranked(
+    model: Scorer, probes: Encoding, candidates: Candidates, top: int, shortlist: int | None, rerank: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Scores and numbers of each probe's best candidates, best first. Without a shortlist, every one is scored."""
+    if rerank or (shortlist is not None and model.has_embedding):
+        scores, numbers = shortlisted(model, probes, candidates, max(shortlist or len(candidates), top), rerank=rerank)
+        return _merged([scores], [numbers], top)
+    groups = torch.arange(len(candidates), device=model.device).split(GROUP_BYTES // model.bytes_per_side)
+    return best((model.score(probes, candidates.fetch(numbers)) for numbers in groups), top)
+
+
+def ranked_for_one_person(
+    model: Scorer, probes: Encoding, candidates: Candidates, top: int, shortlist: int | None, rerank: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The same, [1, top], by the mean of the probes' scores."""
+    wanted = torch.arange(len(candidates), device=model.device)
+    if rerank:
+        probes = replace(probes, embedding=with_neighbours(probes.embedding, candidates, is_among_them=False))
+    if shortlist is not None and model.has_embedding:
+        wanted = best(_cosines(probes.embedding.mean(0, keepdim=True), candidates), max(shortlist, top))[1][0]
+
+    def mean_scores(numbers: Tensor) -> Tensor:
+        fetched = candidates.fetch(numbers)
+        if rerank:
+            fetched = replace(fetched, embedding=with_neighbours(fetched.embedding, candidates, is_among_them=True))
+        return model.score(probes, fetched).mean(0, keepdim=True)
+
+    scores, places = best(map(mean_scores, wanted.split(GROUP_BYTES // model.bytes_per_side)), top)
+    return scores, wanted[places]

@@ -4,6 +4,8 @@ torch.optim.Muon takes only 2-D parameters, and on a CPU its whole-matrix produc
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,37 +15,54 @@ MOMENTUM = 0.9
 BLOCK = 128  # rows that are made orthogonal together
 
 
-def orthogonalised(x: Tensor) -> Tensor:
-    """Pushes the singular values of each wide matrix of a batch towards 1, by four Newton-Schulz steps."""
+def _two_steps(gram: Tensor) -> Tensor:
+    """What two Newton-Schulz steps multiply a matrix by, from its Gram matrix. More would be unstable in bfloat16."""
 
     def factor(gram: Tensor) -> Tensor:
         out = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         out.diagonal(0, 1, 2).add_(3.4445)
         return out
 
-    # The second step of each two works on the small Gram matrix alone. More would be unstable in bfloat16.
-    def two_steps(gram: Tensor) -> Tensor:
-        first = factor(gram)
-        return factor(first @ gram @ first) @ first
+    first = factor(gram)
+    return factor(first @ gram @ first) @ first
 
-    gram = x @ x.mT
+
+def orthogonalised(batches: Sequence[Tensor]) -> list[Tensor]:
+    """Pushes the singular values of wide matrices [n, rows, any] towards 1. They share the work on Gram matrices."""
+    counts = [len(x) for x in batches]
+    gram = torch.cat([x @ x.mT for x in batches])
     size = gram.diagonal(0, 1, 2).sum(1)[:, None, None] + 1e-30
-    x = (two_steps(gram / size) * size.rsqrt()) @ x
-    return two_steps(x @ x.mT) @ x
+    halfway = [factor @ x for factor, x in zip((_two_steps(gram / size) * size.rsqrt()).split(counts), batches)]
+    factors = _two_steps(torch.cat([x @ x.mT for x in halfway])).split(counts)
+    return [factor @ x for factor, x in zip(factors, halfway)]
 
 
-def length(weight: Tensor) -> Tensor:
-    flat = weight.movedim(1, -1).flatten()
-    return flat.dot(flat).sqrt()  # five times as fast as `norm` on a CPU
+def _blocks(update: Tensor) -> Tensor:
+    """[blocks, output channels of a block, the rest]"""
+    count = next(n for n in range(math.ceil(len(update) / BLOCK), len(update) + 1) if len(update) % n == 0)
+    return update.movedim(1, -1).reshape(count, len(update) // count, -1)
 
 
-def direction(update: Tensor) -> Tensor:
-    """A weight's update with its output channels made orthogonal, block by block."""
-    ordered = update.movedim(1, -1)
-    blocks = next(n for n in range(math.ceil(len(update) / BLOCK), len(update) + 1) if len(update) % n == 0)
-    x = ordered.reshape(blocks, len(update) // blocks, -1)
-    x = orthogonalised(x) if x.shape[1] <= x.shape[2] else orthogonalised(x.mT).mT
-    return x.reshape(ordered.shape).movedim(-1, 1)
+def directions(updates: Sequence[Tensor]) -> list[Tensor]:
+    """Each weight's update with its output channels made orthogonal, block by block."""
+    blocks, results = [_blocks(update) for update in updates], list(updates)
+    is_tall = [x.shape[1] > x.shape[2] for x in blocks]
+    by_side = defaultdict(list)
+    for number, x in enumerate(blocks):
+        by_side[min(x.shape[1:])].append(number)
+    for numbers in by_side.values():
+        wide = [blocks[number].mT if is_tall[number] else blocks[number] for number in numbers]
+        for number, x in zip(numbers, orthogonalised(wide)):
+            shape = updates[number].movedim(1, -1).shape
+            results[number] = (x.mT if is_tall[number] else x).reshape(shape).movedim(-1, 1)
+    return results
+
+
+def _lengths(tensors: Sequence[Tensor]) -> Tensor:
+    if tensors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(list(tensors)))
+    flat = [x.movedim(1, -1).flatten() for x in tensors]
+    return torch.stack([x.dot(x) for x in flat]).sqrt()  # five times as fast as `norm` on a CPU
 
 
 class Muon(torch.optim.Optimizer):
@@ -58,12 +77,16 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                if not self.state[weight]:
-                    self.state[weight]["average"] = torch.zeros_like(weight)
-                average = self.state[weight]["average"].lerp_(weight.grad, 1 - MOMENTUM)
-                update = direction(weight.grad.lerp_(average, MOMENTUM).to(self.dtype)).float()
-                norm = length(weight)
-                weight.addcmul_(update, -group["lr"] * norm / (length(update) + 1e-12))
-                weight.mul_(norm / (length(weight) + 1e-30))
+        rates = {w: group["lr"] for group in self.param_groups for w in group["params"] if w.grad is not None}
+        weights = list(rates)
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["average"] = torch.zeros_like(weight)
+        grads, averages = [w.grad for w in weights], [self.state[w]["average"] for w in weights]
+        torch._foreach_lerp_(averages, grads, 1 - MOMENTUM)
+        torch._foreach_lerp_(grads, averages, MOMENTUM)
+        torch._foreach_copy_(grads, directions([grad.to(self.dtype) for grad in grads]))
+        norms = _lengths(weights)
+        steps = -torch.stack([torch.as_tensor(rate) for rate in rates.values()]) * norms / (_lengths(grads) + 1e-12)
+        torch._foreach_addcmul_(weights, grads, list(steps))
+        torch._foreach_mul_(weights, list(norms / (_lengths(weights) + 1e-30)))

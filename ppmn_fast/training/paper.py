@@ -1,7 +1,7 @@
 """The paper's recipe: each stream alone, again on its hard negatives, then the fusion with both streams frozen."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,20 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ppmn_fast.data.dataset import Dataset
-from ppmn_fast.models.parts import Classifier
-from ppmn_fast.models.ppmn import PPMN
+from ppmn_fast.inference.frozen import FrozenPPMN
+from ppmn_fast.inference.model import PPMN
+from ppmn_fast.models.head import Classifier
+from ppmn_fast.models.ppmn import Network
 from ppmn_fast.models.trunks import ColorTextureTrunk, SemanticTrunk
 from ppmn_fast.training.augmentation import shift
 from ppmn_fast.training.sampling import Sampler
 from ppmn_fast.training.settings import PaperSettings
-from ppmn_fast.training.stage import Descent, Stage
+from ppmn_fast.training.stage import Descent, Stage, parameter_groups
 
 STEPS = {"sc": 160_000, "ctm": 30_000, "fusion": 10_000}
 ANCHORS = 32  # mined in a step, against shared candidates
 PairDraw = Callable[[int, np.random.Generator], tuple[np.ndarray, np.ndarray]]
 
 
-def default_steps(streams: list[str]) -> int:
+def default_steps(streams: Sequence[str]) -> int:
     return sum(STEPS[name] for name in streams) + STEPS["fusion"] * (len(streams) > 1)
 
 
@@ -52,7 +54,7 @@ def initialise(model: PPMN) -> None:
         _start_classifier(model.classifier)
 
 
-def _backbone_convs(model: PPMN) -> list[nn.Parameter]:
+def _backbone_convs(model: Network) -> list[nn.Parameter]:
     trunks = (stream.trunk for stream in model.each_stream() if isinstance(stream.trunk, SemanticTrunk))
     return [weight for trunk in trunks for weight in trunk.parameters() if weight.dim() == 4]
 
@@ -66,7 +68,7 @@ def _boost(weight: Tensor) -> float:
 
 
 class Objective(nn.Module):
-    def __init__(self, model: PPMN) -> None:
+    def __init__(self, model: Network) -> None:
         super().__init__()
         self.model = model
 
@@ -88,14 +90,14 @@ class PaperRecipe:
                 f"{name}_mined", torch.zeros(anchors, 1 + settings.hard_negatives, dtype=torch.long)
             )
 
-    def _alone(self, name: str) -> PPMN:
+    def _alone(self, name: str) -> Network:
         """SC-PPMN or CTM-PPMN: the model's own stream under a classifier that only training needs."""
         if len(self.model.streams) == 1:
             return self.model
-        classifier = _start_classifier(Classifier(1, self.settings.dropout))
-        self.extras.add_module(name, classifier.to(self.model.score_weights.device))
-        alone = copy.copy(self.model)
-        alone._modules = {"streams": nn.ModuleDict({name: self.model.streams[name]}), "classifier": classifier}
+        stream = dict(zip(self.model.streams, self.model.each_stream()))[name]
+        alone = Network(replace(self.model.config, streams=(name,)), {name: stream}).to(self.model.score_weights.device)
+        alone.backend = self.model.backend
+        self.extras.add_module(name, _start_classifier(alone.classifier))
         return alone
 
     def _steps(self, name: str) -> int:
@@ -121,7 +123,7 @@ class PaperRecipe:
             kinds, [hard, self.sampler.stranger_to(anchors, rng)], self.sampler.partner_of(anchors, rng)
         )
 
-    def _descent(self, name: str, model: PPMN, steps: int, pairs: int, rate: float, draw_pairs: PairDraw) -> Stage:
+    def _descent(self, name: str, model: Network, steps: int, pairs: int, rate: float, draw_pairs: PairDraw) -> Stage:
         settings, limits = self.settings, np.array([self.settings.shift_rows, self.settings.shift_columns])
 
         def draw(rng: np.random.Generator) -> list[Tensor]:
@@ -134,21 +136,16 @@ class PaperRecipe:
             ]
 
         boosts = dict(zip(_backbone_convs(self.model), self.extras.get_buffer("boosts").tolist()))  # as the run began
-        groups = [
-            {
-                "params": [weight],
-                "lr": rate * boosts.get(weight, 1),
-                "weight_decay": settings.weight_decay / boosts.get(weight, 1),
-            }
-            for weight in model.parameters()
-            if weight.requires_grad
-        ]
-        optimizer = torch.optim.SGD(groups, rate, settings.momentum, fused=True)
-        descent = Descent(Objective(model), [optimizer], draw, lambda n: (1 - n / steps) ** settings.power, self.dtype)
+        objective, options = Objective(model), {}
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            boost = boosts.get(weight, 1)
+            options[weight] = {"lr": rate * boost, "weight_decay": settings.weight_decay / boost}
+        optimizer = torch.optim.SGD(parameter_groups(objective, options), rate, settings.momentum, fused=True)
+        descent = Descent(objective, [optimizer], draw, lambda n: (1 - n / steps) ** settings.power, self.dtype)
         return Stage(name, steps, descent, [optimizer], model)
 
     def _mining(self, name: str, mined: Tensor) -> Stage:
-        sampler, settings, model = self.sampler, self.settings, self.alone[name].freeze(self.dtype)
+        sampler, settings, model = self.sampler, self.settings, FrozenPPMN(self.alone[name], self.dtype)
         order = np.random.default_rng(settings.seed).permutation(len(sampler.rows))[: len(mined)]
 
         def step(number: int, _: np.random.Generator) -> None:

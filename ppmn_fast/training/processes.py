@@ -8,14 +8,21 @@ import torch
 import torch.distributed as dist
 
 
+def _is_one_of_several() -> bool:
+    """A shell may keep one of these from an earlier job."""
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
 def rank() -> int:
-    return int(os.environ.get("RANK", 0))
+    if dist.is_initialized():
+        return dist.get_rank()
+    return int(os.environ.get("RANK", 0)) if _is_one_of_several() else 0
 
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[torch.device]:
     """Joins torchrun's processes, if there are any, and yields this one's device."""
-    if "WORLD_SIZE" not in os.environ or dist.is_initialized():
+    if not _is_one_of_several() or dist.is_initialized():
         yield device
         return
     if device.type == "cuda":

@@ -7,27 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppmn_fast.data.benchmarks import BENCHMARKS
 from ppmn_fast.data.datasets import open_dataset
 from ppmn_fast.devices import pick_device, pick_dtype
 from ppmn_fast.files import PathLike, replacing, write_json
+from ppmn_fast.metrics import MEASURES
 from ppmn_fast.retrieval.evaluation import evaluate
 from ppmn_fast.training.folder import RunFolder
 from ppmn_fast.training.processes import process_group, rank
 from ppmn_fast.training.run import train
 
-MEASURES = ("rank1", "rank5", "rank10", "mAP")
 PLOTTED_RANKS = 30
-# Ranks 1, 5 and 10 from tables 3 to 6 of the paper, with hard negatives where it reports both.
-PAPER = {
-    "cuhk03-labeled": {"ctm": (76.58, 95.64, 98.24), "sc": (85.50, 98.20, 99.50), "sc,ctm": (86.36, 98.54, 99.66)},
-    "cuhk03-detected": {"ctm": (70.68, 92.58, 97.18), "sc": (80.63, 95.62, 98.07), "sc,ctm": (81.88, 96.56, 98.58)},
-    "cuhk01-100": {"ctm": (73.74, 92.32, 98.18), "sc": (93.10, 98.80, 99.80), "sc,ctm": (93.45, 99.62, 99.98)},
-    "cuhk01-486": {"ctm": (53.57, 79.32, 87.13), "sc": (77.16, 92.80, 97.53), "sc,ctm": (78.95, 94.67, 97.64)},
-    "viper": {"ctm": (32.12, 64.24, 80.38), "sc": (45.82, 74.68, 86.08), "sc,ctm": (50.13, 81.17, 91.46)},
-    "prid450s": {"ctm": (28.98, 59.47, 73.60), "sc": (52.08, 82.58, 88.36), "sc,ctm": (62.22, 84.00, 93.56)},
-    "ilids": {"ctm": (44.17, 73.31, 85.02), "sc": (54.80, 81.92, 92.32), "sc,ctm": (62.69, 84.80, 93.31)},
-    "prid2011": {"ctm": (12.00, 32.00, 42.00), "sc": (32.00, 53.00, 63.00), "sc,ctm": (34.00, 60.00, 69.00)},
-}
 
 
 def table(report: dict[str, Any]) -> str:
@@ -63,12 +53,13 @@ def _plot(report: dict[str, Any], path: Path) -> None:
 
 def _report(name: str, settings: dict[str, Any], results: list[dict[str, Any]], out: Path) -> dict[str, Any]:
     values = {measure: np.array([result[measure] for result in results]) for measure in MEASURES}
+    published = BENCHMARKS[name].paper if name in BENCHMARKS else {}
     report = {
         "dataset": name,
         "settings": settings,
         "mean": {measure: x.mean() for measure, x in values.items()},
         "std": {measure: x.std(ddof=1) if len(x) > 1 else None for measure, x in values.items()},
-        "paper": dict(zip(MEASURES, PAPER.get(name, {}).get(settings["streams"], ()))),
+        "paper": dict(zip(MEASURES, published.get(settings["streams"], ()))),
         "splits": results,
     }
     write_json(out / "results.json", report)

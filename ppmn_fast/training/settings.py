@@ -1,45 +1,56 @@
 """Every setting of the recipes. The command line is made from this, so it must not import torch."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any
+
+from ppmn_fast.models.config import PRESETS, Config
+
+MODEL_OPTIONS = [option for option in fields(Config) if option.metadata["help"]]
 
 
 def setting(
     default: Any, meaning: str, kind: Any = None, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()
 ) -> Any:
-    return field(
-        default=default,
-        metadata={"help": meaning, "type": kind or type(default), "range": (low, high), "choices": choices},
-    )
+    metadata = {"help": meaning, "type": kind or type(default), "range": (low, high), "choices": choices}
+    return field(default=default, metadata=metadata)
+
+
+def as_setting(value: Any) -> Any:
+    """A model's option as a command line gives it, and as a run stores it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(str, value))
+    return int(value) if isinstance(value, bool) else value
+
+
+def as_option(name: str, value: Any) -> Any:
+    """The inverse of `as_setting`."""
+    default = getattr(Config, name)
+    if isinstance(default, tuple):
+        return tuple(int(part) if part.isdecimal() else part for part in value.split(","))
+    return bool(value) if isinstance(default, bool) else value
+
+
+def _model_setting(name: str, meaning: str) -> Any:
+    fast, paper = (as_setting(getattr(PRESETS[recipe], name)) for recipe in ("fast", "paper"))
+    default = fast if fast == paper else f"{fast}; in the paper's recipe, {paper}"
+    high = 1 if isinstance(getattr(Config, name), bool) else math.inf
+    return setting(None, f"{meaning} (default: {default})", type(fast), high=high)
+
+
+ModelSettings: Any = make_dataclass(
+    "ModelSettings",
+    [(one.name, Any, _model_setting(one.name, one.metadata["help"])) for one in MODEL_OPTIONS],
+    frozen=True,
+)
 
 
 @dataclass(frozen=True)
-class Settings:
-    """What both recipes take. None stands for a value that depends on the data, the device or `init`."""
+class Settings(ModelSettings):
+    """What both recipes take. None stands for a value that depends on the recipe, the data, the device or `init`."""
 
     recipe: str = setting("fast", "ours, or the paper's", choices=("fast", "paper"))
-    streams: str = setting(None, "sc, ctm or sc,ctm (default: both)", str)
-    head: str = setting(None, "(default: light in the fast recipe, else paper)", str, choices=("paper", "light"))
-    backbone: str = setting(
-        None, "googlenet or a timm model (default: resnet18.tv_in1k in the fast recipe, else googlenet)", str
-    )
-    backbone_weights: str = setting(None, "a file of its ImageNet weights, in place of the download", str)
-    shallow: int = setting(
-        None, "1 leaves out the backbone's last stage, and 0 dilates it (default: 1 in the fast recipe)", int, high=1
-    )
-    mirror: int = setting(
-        None,
-        "1 encodes each picture with its mirror image, in twice the time (default: 1 in the fast recipe)",
-        int,
-        high=1,
-    )
-    refined: int = setting(None, "0 leaves out our changes to the layers (default: 1 in the fast recipe)", int, high=1)
-    rates: str = setting(None, "the pyramid's three dilation rates (default: 1,2,3)", str)
-    radius: int = setting(None, "the SILTP radius (default: 3)", int, 1)
-    dropout: float = setting(
-        None, "after each hidden FC layer (default: 0 in the fast recipe, else 0.4)", float, 0, 0.99
-    )
+    backbone_weights: str = setting(None, "a file of the backbone's ImageNet weights, in place of the download", str)
     init: str = setting(None, "a model to fine-tune", str)
     steps: int = setting(
         None, "in all; the paper's stages shrink in proportion (default: by the data and the recipe)", int, 1
@@ -53,15 +64,15 @@ class Settings:
             if value is not None and choices and value not in choices:
                 raise ValueError(f"{one.name} must be one of {', '.join(choices)}, not {value!r}")
             if isinstance(value, int | float) and not low <= value <= high:
-                raise ValueError(
-                    f"{one.name} must be at least {low}{f' and at most {high}' * (high < math.inf)}, not {value}"
-                )
+                upper = f" and at most {high}" if high < math.inf else ""
+                raise ValueError(f"{one.name} must be at least {low}{upper}, not {value}")
 
 
 @dataclass(frozen=True)
 class FastSettings(Settings):
+    minutes: float = setting(None, "fit the number of steps to this time, in place of --steps", float, 0.01, 1e6)
     people: int = setting(32, "in a step, with two pictures each", low=2)
-    rivals: int = setting(7, "wrong pairs that the matcher scores for each person; people - 1 is all pairs", low=1)
+    rivals: int = setting(5, "strangers that the matcher scores for each picture", low=1)
     muon_rate: float = setting(
         None, "the convolutions' peak step, as a share of their norm (default: 0.045; 0.015 with init)", float
     )
@@ -69,13 +80,13 @@ class FastSettings(Settings):
     frozen_stride: int = setting(4, "the backbone keeps its weights in layers up to this stride; 0 trains them all")
     learning_rate: float = setting(4e-3, "AdamW's peak rate, for all other weights")
     weight_decay: float = setting(0.05, "of AdamW's matrices")
-    identity_weight: float = setting(1.0, "of the embedding's losses")
+    identity_weight: float = setting(1.0, "of the embedding's losses; 0 trains a model with no embedding")
     scale: float = setting(14.0, "of the cosines in those losses")
     margin: float = setting(0.3, "by which the right person's cosine has to win", high=1)
-    matcher_weight: float = setting(0.03, "of the matcher's loss; 0 trains the embedding alone")
+    matcher_weight: float = setting(0.3, "of the matcher's loss; 0 trains the embedding alone")
     matcher_margin: float = setting(1.8, "by which the right pair's logit has to win")
-    matcher_share: float = setting(0.4, "of the steps, at the end, in which the matcher trains too", high=1)
-    erase: float = setting(0.5, "the share of pictures with a rectangle erased", high=1)
+    matcher_share: float = setting(0.6, "of the steps, at the end, in which the matcher trains too", high=1)
+    erase: float = setting(0.8, "the share of pictures with a rectangle erased", high=1)
 
 
 @dataclass(frozen=True)
@@ -103,7 +114,7 @@ RECIPES: dict[str, type[Settings]] = {"fast": FastSettings, "paper": PaperSettin
 
 
 def settings_from(given: dict[str, Any]) -> Settings:
-    recipe = Settings(given.get("recipe", "fast")).recipe
+    recipe = Settings(recipe=given.get("recipe", "fast")).recipe
     if foreign := sorted(set(given) - {one.name for one in fields(RECIPES[recipe])}):
         raise ValueError(f"the {recipe} recipe has no setting {', '.join(foreign)}")
     return RECIPES[recipe](**given)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ppmn_fast.models.ppmn import PPMN
+from ppmn_fast.models.ppmn import Network
 from ppmn_fast.training.replay import Replayed, replays
 
 
@@ -26,7 +26,7 @@ class Stage:
     steps: int
     step: Callable[[int, np.random.Generator], Tensor | None]
     optimizers: Sequence[Optimizer] = field(default_factory=list)
-    judged: PPMN | None = None
+    judged: Network | None = None
     parts: Sequence[str] = ("matcher",)
 
 
@@ -34,6 +34,16 @@ class Recipe(Protocol):
     extras: nn.Module  # what a checkpoint must hold beside the model and the optimisers
 
     def stages(self) -> Iterator[Stage]: ...
+
+
+def parameter_groups(objective: nn.Module, options: dict[nn.Parameter, Any]) -> list[dict[str, Any]]:
+    """An optimiser's groups: the weights that have the same options, each under the name that a checkpoint stores."""
+    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for name, weight in objective.named_parameters():
+        if weight in options:
+            group = groups.setdefault(tuple(options[weight].items()), {"params": [], **options[weight]})
+            group["params"].append((name, weight))
+    return list(groups.values())
 
 
 def _descend(

@@ -1,95 +1,72 @@
-"""Scores on the validation people, and the weights that turn a logit and a cosine into log-odds."""
+"""A model on the validation people."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ppmn_fast.data.dataset import Dataset, Trial
-from ppmn_fast.models.encoding import SIDES
-from ppmn_fast.models.ppmn import PPMN
-from ppmn_fast.retrieval.evaluation import accuracy
+from ppmn_fast import metrics
+from ppmn_fast.data.dataset import Dataset, Ranking
+from ppmn_fast.inference.frozen import FrozenPPMN
+from ppmn_fast.models.certainty import Calibration
+from ppmn_fast.models.ppmn import Network
+from ppmn_fast.training.calibration import fit_log_odds, fit_mixture
 
-SHARES = np.arange(0.05, 1, 0.05).tolist()  # of the first score, with both at one spread
-SHARPNESSES = np.geomspace(0.5, 16, 16).tolist()
-PRIOR = 20  # towards equal shares, which a handful of people cannot overrule
-
-
-def thinned(dataset: Dataset, trial: Trial, each: int) -> Trial:
-    """At most `each` probes and as many gallery pictures a person."""
-
-    def some(rows: np.ndarray) -> np.ndarray:
-        people = dataset.people[rows]
-        return np.concatenate([rows[people == name][:each] for name in np.unique(people)])
-
-    return trial._replace(probes=some(trial.probes), gallery=some(trial.gallery))
+MOST_PEOPLE = 300  # a ranking costs the square of its size
 
 
-def fit_log_odds(scores: Tensor, same: Tensor) -> Tensor:
-    """A positive scale and an offset for [probes, gallery]: logistic regression on balanced classes."""
-    scores, same = scores.double(), same.double()
-    mean, spread = scores.mean(), scores.std().clamp(min=1e-6)
-    balance = same / same.sum() + (1 - same) / (1 - same).sum()
-    # Platt's softened targets keep the scale finite when a few people are told apart perfectly.
-    target = torch.where(same > 0, 1 - 1 / (same.sum() + 2), 1 / ((1 - same).sum() + 2))
-    free = torch.zeros(2, dtype=torch.float64, requires_grad=True)
-    optimizer = torch.optim.LBFGS([free], max_iter=100, line_search_fn="strong_wolfe")
+class Verdict(NamedTuple):
+    """Accuracy by each part of the score, and the score's weights as these people would have them."""
 
-    def line() -> tuple[Tensor, Tensor]:
-        scale = (F.softplus(free[0]) + 1e-3) / spread
-        return scale, free[1] - scale * mean
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        scale, offset = line()
-        value = F.binary_cross_entropy_with_logits(scale * scores + offset, target, balance, reduction="sum")
-        value.backward()
-        return value.detach()
-
-    optimizer.step(loss)
-    return torch.stack(line()).detach().float()
+    results: dict[str, dict[str, Any]]
+    score_weights: Tensor
+    calibration: Calibration
 
 
-def fit_mixture(parts: Tensor, same: Tensor) -> Tensor:
-    """Positive weights of two scores, [2, probes, gallery], whose sum ranks the right pictures first.
+def ranking_of(dataset: Dataset, each: int) -> Ranking:
+    """Up to `each` pictures of each person, from as many cameras as there are. Each is a probe against the others.
 
-    Regression over all pairs would suit the many easy ones, where rank-1 is decided by each probe's nearest rivals.
+    So a probe meets strangers from its own camera, as it does in a real gallery.
     """
-    spreads = parts.flatten(1).std(1).clamp(min=1e-6)
-    probes, matches = same.nonzero(as_tuple=True)
-
-    def loss(share: float) -> float:
-        scores = torch.tensordot(torch.tensor([share, 1 - share]) / spreads, parts, 1)
-        leads = (scores[probes] - scores[probes, matches, None]).masked_fill(same[probes], -torch.inf) / scores.std()
-        total = min(F.softplus((sharpness * leads).logsumexp(1)).sum().item() for sharpness in SHARPNESSES)
-        return total + PRIOR * (share - 0.5) ** 2
-
-    share = min(SHARES, key=loss)
-    return torch.tensor([share, 1 - share]) / spreads
+    rows, kept = dataset.validation.rows(), list[int]()
+    for name in np.unique(dataset.people[rows])[:MOST_PEOPLE]:
+        own = rows[dataset.people[rows] == name]
+        cameras = dataset.cameras[own]
+        turn = [np.count_nonzero(cameras[:place] == camera) for place, camera in enumerate(cameras)]
+        kept.extend(own[np.argsort(turn, kind="stable")[:each]])
+    return Ranking(np.array(kept), np.array(kept), camera_filter=True)
 
 
-def validate(
-    model: PPMN, parts: Sequence[str], dataset: Dataset, each: int, dtype: torch.dtype
-) -> tuple[dict[str, float], Tensor]:
-    """Rank-1 by each trained part and by both, and the model's score weights as these people would have them."""
-    trial, frozen = thinned(dataset, dataset.validation, each), model.freeze(dtype)
-    probes, gallery = (
-        frozen.encode(dataset.pictures(rows), side if "matcher" in parts else "none")
-        for rows, side in zip((trial.probes, trial.gallery), SIDES)
-    )
-    scores = {by: frozen.score(probes, gallery, by).cpu() for by in parts}
+def _views(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    """Cameras, except that each picture of a person whom only one camera saw is a view of its own."""
+    people, views = dataset.people[rows], dataset.cameras[rows].copy()
+    for name in np.unique(people):
+        own = people == name
+        if len(set(views[own])) == 1:
+            views[own] = np.arange(own.sum())
+    return views
+
+
+def validate(model: Network, parts: Sequence[str], dataset: Dataset, each: int, dtype: torch.dtype) -> Verdict:
+    ranking, frozen = ranking_of(dataset, each), FrozenPPMN(model, dtype)
+    side = "both" if "matcher" in parts else "none"
+    encoded = frozen.encode(dataset.pictures(ranking.probes), side)
+    scores = {by: frozen.score(encoded, encoded, by).cpu() for by in parts}
     if not all(x.isfinite().all() for x in scores.values()):
         raise FloatingPointError("training has diverged; try a lower learning rate")
-    weights = torch.tensor([1.0, 0.0, 0.0])
-    if "embedding" in parts:
-        same = torch.from_numpy(dataset.people[trial.probes, None] == dataset.people[trial.gallery])
-        mixture, total = torch.tensor([0.0, 1.0]), scores["embedding"]
-        if "matcher" in parts:
-            stacked = torch.stack([scores["matcher"], total])
-            mixture = fit_mixture(stacked, same)
-            total = scores["both"] = torch.tensordot(mixture, stacked, 1)
-        scale, offset = fit_log_odds(total, same)
-        weights = torch.cat([scale * mixture, offset[None]])
-    return {by: accuracy(dataset, trial, x)["rank1"] for by, x in scores.items()}, weights
+
+    people, views = dataset.people[ranking.probes], _views(dataset, ranking.probes)
+    strangers = torch.from_numpy(people[:, None] != people)
+    same = ~strangers & torch.from_numpy(views[:, None] != views)
+    if len(parts) == 2:
+        stacked = torch.stack([scores["matcher"], scores["embedding"]])
+        mixture = fit_mixture(stacked, same, strangers)
+        total = scores["both"] = torch.tensordot(mixture, stacked, 1)
+    else:
+        mixture, total = torch.tensor([1.0, 0.0] if "matcher" in parts else [0.0, 1.0]), scores[parts[0]]
+    count = len(np.unique(people))
+    scale, offset = fit_log_odds(total[same], total[strangers], count)
+    results = {by: metrics.evaluate(x, people, people, views, views) for by, x in scores.items()}
+    return Verdict(results, torch.cat([scale * mixture, offset[None]]), Calibration(count, dataset.name))

@@ -41,7 +41,7 @@ class Transform:
         return 2.0 ** np.ceil(np.log2(np.abs(self.dense()).sum(1).max()) - 1e-9)
 
 
-class Form(NamedTuple):
+class Transforms(NamedTuple):
     """conv(x, w) = output(input(x) * weight(w)), and the transforms that carry its gradients."""
 
     input: Transform
@@ -85,14 +85,14 @@ def _axis(length: int, rate: int) -> tuple[np.ndarray, list[_Mode]]:
 
 @lru_cache(maxsize=256)
 def cost(height: int, width: int, rate: int) -> tuple[int, int]:
-    """The matrix products of a form, and about how many multiply-adds one channel's transform takes."""
+    """The matrix products of one map, and about how many multiply-adds one channel's transform takes."""
     down, across = _periods(height, rate), _periods(width, rate)
     products = sum((3 * a * b - (2 - a % 2) * (2 - b % 2)) // 2 for a, b in product(down, across))
     return products, sum(down) * sum(across) * (max(down) + max(across)) + 5 * products
 
 
 @lru_cache(maxsize=32)
-def form(height: int, width: int, rate: int) -> Form:
+def transforms(height: int, width: int, rate: int) -> Transforms:
     (down, row_modes), (across, column_modes) = _axis(height, rate), _axis(width, rate)
     inputs, outputs, mixes = [], [], []
     responses: list[np.ndarray] = []
@@ -120,4 +120,4 @@ def form(height: int, width: int, rate: int) -> Form:
     into, out_of = into.scaled(1 / into.gain()), out_of.scaled(into.gain())
     gain = out_of.gain()
     back = into.transposed().scaled(gain), weight.transposed().scaled(gain)
-    return Form(into, weight, out_of.transposed(), out_of.scaled(1 / gain), *back)
+    return Transforms(into, weight, out_of.transposed(), out_of.scaled(1 / gain), *back)

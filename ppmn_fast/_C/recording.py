@@ -1,0 +1,92 @@
+"""What a CUDA graph is for a GPU: a function's launches, noted once with their addresses and then run without Python."""
+
+import math
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Step = Callable[[], object]
+ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
+
+
+def _run_into(out: Tensor, op: Any, arguments: Any, options: Any) -> None:
+    out.copy_(op(*arguments, **options))
+
+
+class Recording(TorchDispatchMode):
+    """Notes our launches, and the PyTorch ops between them. It owns every buffer that they touch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.repeatable = True
+        self._steps: list[Step] = []
+        self._kept: list[object] = []
+        self._spare: dict[int, list[np.ndarray]] = defaultdict(list)
+
+    def add_launch(self, launch: Step, tables: object) -> None:
+        self._steps.append(launch)
+        self._kept.append(tables)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A buffer is used again once its tensor has died, so a replay stays in the cache as a plain call does."""
+        size = math.prod(shape) * dtype.itemsize
+        block = self._spare[size].pop() if self._spare[size] else np.empty(size + 64, np.uint8)
+        self._kept.append(block)
+        aligned = block[-block.ctypes.data % 64 :][:size]
+        weakref.finalize(aligned, self._spare[size].append, block)
+        return torch.frombuffer(aligned, dtype=dtype).view(shape)
+
+    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        out = op(*arguments, **(options or {}))
+        if torch.Tag.inplace_view in op.tags:
+            self.repeatable = False
+        elif op._schema.is_mutable:
+            self._steps.append(partial(op, *arguments, **(options or {})))
+        elif op.overloadpacket.__name__ in ALLOCATIONS:
+            self._kept.append(out)
+        elif op.is_view and all(map(torch._C._is_alias_of, out if isinstance(out, list) else [out], arguments[:1])):
+            pass
+        elif isinstance(out, Tensor):
+            self._steps.append(partial(_run_into, out, op, arguments, options or {}))
+        else:  # a value that Python may branch on, or several results
+            self.repeatable = False
+        return out
+
+    def replayer(self, in_turn: Callable[[list[Step]], Step]) -> Step:
+        """`in_turn` joins a run of launches into one call."""
+        steps: list[Step] = []
+        for is_python, group in groupby(self._steps, lambda step: isinstance(step, partial)):
+            run = list(group)
+            steps += run if is_python else [in_turn(run)]
+        return partial(self._replay, steps)
+
+    def _replay(self, steps: list[Step]) -> None:
+        for step in steps:
+            step()
+
+
+class _Active(threading.local):
+    recording: Recording | None = None
+
+
+active = _Active()
+
+
+@contextmanager
+def recorded() -> Iterator[Recording]:
+    active.recording = recording = Recording()
+    try:
+        with recording:
+            yield recording
+    finally:
+        active.recording = None

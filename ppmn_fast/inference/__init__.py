@@ -1,0 +1,1 @@
+"""Using a model: encodings, scoring in bounded memory, freezing and export."""

@@ -1,0 +1,39 @@
+"""What keeps a score from being surer than its evidence: the people it was measured on, and what a picture shows."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+UNDECIDED = -0.1  # the most that a pair scores with no evidence; it is below a threshold of 0
+LEAST_EVIDENCE = 0.01  # keeps the order of a poor picture's matches
+# For contrast, detail and brightness: the level at which evidence begins, and that from which it is full.
+# Every benchmark picture that we have lies above the second.
+RAMPS = ((6.0, 10.0), (0.75, 1.5), (48.0, 80.0))
+
+
+class Calibration(NamedTuple):
+    """The validation people that the score was fitted on, and their data set. With none, it is not capped."""
+
+    people: int = 0
+    source: str = ""
+
+    @property
+    def ceiling(self) -> float:
+        """The largest log-odds that so many people can show: no mistake on n of them is odds of n + 1 to 1."""
+        return math.log(self.people + 1) if self.people else math.inf
+
+    def capped(self, scores: Tensor) -> Tensor:
+        """Bends scores to lie within the ceiling, and keeps their order."""
+        return scores * ((scores / self.ceiling).square() + 1).rsqrt() if self.people else scores
+
+
+def evidence_of(measures: Tensor, ramps: Tensor) -> Tensor:
+    """[N] from 0 to 1, from `ops.pixels.measures` and RAMPS."""
+    return ((measures - ramps[:, 0]) / (ramps[:, 1] - ramps[:, 0])).amin(1).clamp(LEAST_EVIDENCE, 1)
+
+
+def discounted(scores: Tensor, evidence: Tensor) -> Tensor:
+    """Keeps this share of what speaks for a match. With full evidence a score keeps every bit."""
+    return torch.addcmul(scores, evidence - 1, (scores - UNDECIDED).relu())

@@ -1,0 +1,173 @@
+"""On a GPU, the first call of a shape races the kernels against PyTorch, and the winner is kept."""
+
+import json
+import math
+import statistics
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppmn_fast.files import cache_folder, write_json
+from ppmn_fast.ops.backend import first_line
+from ppmn_fast.ops.dispatch import Route
+
+REFERENCE = Route("reference")
+LEAST_GAIN = 1.05  # over PyTorch; less may be noise
+Clock = Callable[[Callable[[], object]], float]
+Function = Callable[..., Tensor]  # of a route, and then the inputs
+
+
+class Problem(NamedTuple):
+    """A call to measure. `name` holds everything but the batch size that decides its speed."""
+
+    name: str
+    batch: int
+    function: Function
+    inputs: Sequence[Tensor]
+
+    def results(self, route: Route, dtype: torch.dtype | None = None) -> list[Tensor]:
+        """The value, and the gradients that the real call will need. It leaves the real inputs' gradients alone."""
+        wants_grad = [x.requires_grad and torch.is_grad_enabled() for x in self.inputs]
+        inputs = [x.detach().to(dtype if x.is_floating_point() and dtype else x.dtype) for x in self.inputs]
+        leaves = [x.requires_grad_() for x, wanted in zip(inputs, wants_grad) if wanted]
+        with torch.autocast(inputs[0].device.type, enabled=False) if dtype else nullcontext():
+            out = self.function(route, *inputs)
+        return [out.detach(), *(torch.autograd.grad(out, leaves, torch.ones_like(out)) if leaves else ())]
+
+
+def bucket(batch: int) -> int:
+    """Batch sizes share a choice within a factor of four."""
+    return min(4 ** math.ceil(math.log2(max(batch, 16)) / 2), 4096)
+
+
+def gpu_clock(work: Callable[[], object]) -> float:
+    """Seconds for a call among others, so that Python's share counts only where the GPU waits for it."""
+    times = []
+    for _ in range(3):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(4):
+            work()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / 4)
+    return statistics.median(times)
+
+
+def _errors(results: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
+    return torch.stack([(x - truth).norm() / (truth.norm() + 1e-30) for x, truth in zip(results, exact)]).cpu()
+
+
+def fault(problem: Problem, route: Route) -> str | None:
+    """What is wrong with a route, if it raises or strays from the exact result much further than PyTorch does."""
+    plain = problem.results(REFERENCE)
+    exact = problem.results(REFERENCE, torch.float64 if plain[0].dtype == torch.float32 else torch.float32)
+    try:
+        errors = _errors(problem.results(route), exact)
+    except Exception as error:  # whatever the compiler or the driver raises, the kernel is unusable
+        return f"it raised {first_line(error)}"
+    allowed = 4 * _errors(plain, exact) + 2 * max(torch.finfo(plain[0].dtype).eps, 2**-10)  # float32 may mean TF32
+    return None if (errors <= allowed).all() else f"it is off by {errors.max():.1%}"
+
+
+def _read(file: Path) -> dict[str, Route]:
+    try:
+        return {key: Route(*route) for key, route in json.loads(file.read_text()).items()}
+    except (OSError, ValueError, TypeError, AttributeError):  # measuring again mends it
+        return {}
+
+
+class Chooser:
+    """Measures with `clock`, and keeps its choices in `file`."""
+
+    def __init__(self, clock: Clock, file: Path) -> None:
+        self.clock, self.file, self.choices = clock, file, _read(file)
+        self._run_file: Path | None = None
+        self._run_choices: dict[str, Route] = {}
+        self._lock = threading.RLock()
+
+    def latest(self, name: str) -> Route | None:
+        """The choice for the largest batch of a problem that has been measured."""
+        found = (self.choices.get(f"{name}, up to {bucket(4**power)}") for power in range(6, 1, -1))
+        return next(filter(None, found), None)
+
+    def choice(self, problem: Problem, candidates: Sequence[Route], may_measure: bool = True) -> Route:
+        key = f"{problem.name}, up to {bucket(problem.batch)}"
+        with self._lock:
+            if key in self._run_choices:
+                return self._run_choices[key]
+            if key not in self.choices:
+                # A diverged or empty batch would condemn a sound kernel.
+                if not may_measure or not problem.batch or not all(x.isfinite().all() for x in problem.inputs):
+                    return Route("reference", "this shape has not been measured yet")
+                self.choices[key] = self._race(problem, candidates)
+                with suppress(OSError):  # a read-only cache costs only time
+                    write_json(self.file, _read(self.file) | self.choices)
+            if self._run_file:
+                self._run_choices[key] = self.choices[key]
+                write_json(self._run_file, self._run_choices)
+            return self.choices[key]
+
+    def _race(self, problem: Problem, candidates: Sequence[Route]) -> Route:
+        faults = {route: fault(problem, route) for route in candidates}
+        for reason in set(filter(None, faults.values())):
+            warnings.warn(f"a kernel is passed over for {problem.name}: {reason}", stacklevel=2)
+        sound = [route for route in candidates if not faults[route]]
+        if not sound:
+            return Route("reference", f"the kernel is passed over: {faults[candidates[0]]}")
+        seconds = {route: self.clock(lambda: problem.results(route)) for route in (REFERENCE, *sound)}  # noqa: B023
+        best = min(sound, key=seconds.__getitem__)
+        gain = seconds[REFERENCE] / seconds[best]
+        reason = f"the kernel measured {gain:.2f} times PyTorch's speed"
+        return best._replace(reason=reason) if gain >= LEAST_GAIN else Route("reference", reason)
+
+    @contextmanager
+    def pinned(self, file: Path) -> Iterator[None]:
+        """Repeats the choices in a run's own file, and adds new ones to it, so that a resumed run has the same bits."""
+        self._run_file, self._run_choices = file, _read(file)
+        try:
+            yield
+        finally:
+            self._run_file, self._run_choices = None, {}
+
+
+@cache
+def chooser_for(device: torch.device) -> Chooser:
+    import triton
+
+    card = torch.cuda.get_device_name(device).replace(" ", "-").replace("/", "-")
+    versions = f"torch-{torch.__version__}-triton-{triton.__version__}-ppmn-{version('ppmn-fast')}"
+    return Chooser(gpu_clock, cache_folder() / f"choices-{card}-{versions}.json")
+
+
+def describe(op: str, dtype: torch.dtype, inputs: Sequence[Tensor], *details: object) -> str:
+    """A problem's name."""
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    return " ".join([op, str(dtype), *map(str, details), "training" if trains else "inference"])
+
+
+@torch.compiler.assume_constant_result
+def _measured_before(device: torch.device, name: str) -> tuple[str, str, str, int]:
+    return (*(chooser_for(device).latest(name) or Route("reference", "this shape was not measured before compiling")),)
+
+
+def measured(problem: Problem, candidates: Sequence[Route]) -> Route:
+    """The fastest sound route. Nothing is measured during a capture or a compilation."""
+    device = problem.inputs[0].device
+    if torch.compiler.is_compiling():
+        return Route(*_measured_before(device, problem.name))
+    with torch.cuda.device(device):
+        return chooser_for(device).choice(problem, candidates, not torch.cuda.is_current_stream_capturing())
+
+
+def triton_routes(spectral: bool) -> list[Route]:
+    direct = [Route("triton", algorithm="direct", blocks=blocks) for blocks in range(3)]
+    return [*direct, Route("triton", algorithm="spectral")] if spectral else direct

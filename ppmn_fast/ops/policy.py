@@ -1,0 +1,161 @@
+"""Every rule on when a kernel pays. An `against_` function gives its reason, or None if it has no objection.
+
+On a GPU these rules only rule out what cannot win, and ops/chooser.py measures the rest.
+A rule reads the batch size only outside torch.compile, where a new size would compile again.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ppmn_fast._C import library, tiles
+from ppmn_fast.kernels import fourier
+from ppmn_fast.kernels.geometry import Branch, branches_of
+
+LARGEST_SPECTRAL_MAP = 256  # positions; the transform's cost grows faster than the map
+KEPT_SPECTRUM_BYTES = 56 << 20  # a larger one is cheaper to make again than to hold
+FEWEST_FROZEN_PAIRS = 8  # that repay reading a ready spectrum, which is 11 times the weights
+NARROW = "the layer is too narrow to fill the kernel's blocks"
+LITTLE_WORK = "there is too little work to repay packing the weights"
+Shape = tuple[int, ...]  # [N, H, W, C]
+
+
+def against_processor(op: str, backend: str, dtype: torch.dtype) -> str | None:
+    if backend != "cpp" or op not in ("pyramid_conv2d", "fuse_pairs") or dtype == torch.int8:
+        return None
+    if library.instruction_set() == "portable" and "neon" not in library.cpu_features():
+        return "this processor has no vector build, so PyTorch's products are faster"
+    if dtype == torch.bfloat16 and "amx" in library.cpu_features():
+        return "PyTorch's products use this processor's AMX units, and ours do not"
+    return None
+
+
+def computes_in_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and "bfloat16" in library.cpu_features()
+
+
+def int8_is_fastest() -> bool:
+    """Without VNNI it only ties with float32, and AMX multiplies bfloat16 faster than VNNI does int8."""
+    return library.has_vnni(library.instruction_set()) and "amx" not in library.cpu_features()
+
+
+def _is_narrow(weight: Tensor) -> bool:
+    return bool(weight.shape[0] < 48 or weight.shape[1] < 32)
+
+
+def against_weights(weights: Sequence[Tensor]) -> str | None:
+    """Of a convolution, whatever its input."""
+    if weights[0].shape[2] == 1:
+        return "a 1x1 convolution is one product, which PyTorch does as fast"
+    return NARROW if any(_is_narrow(weight) for weight in weights) else None
+
+
+def against_convolution(x: Tensor, weights: Sequence[Tensor], rates: Sequence[int]) -> str | None:
+    images, _, height, width = x.shape
+    if reason := against_weights(weights):
+        return reason
+    if x.is_cuda:
+        return "cuDNN is as fast where there is little padding to skip" if min(height, width) > 2 * max(rates) else None
+    if not all(_saves_products(branch, height, width) for branch in branches_of(weights, rates)):
+        return "no algorithm saves enough products on this map"
+    if torch.compiler.is_compiling():
+        return None
+    rows = images * height * width
+    if rows < 100 or rows * sum(weight.numel() for weight in weights) < 10**8:
+        return LITTLE_WORK
+    return None
+
+
+def _saves_products(branch: Branch, height: int, width: int) -> bool:
+    fewest = branch.real_taps(height, width)
+    if branch.size == 3:
+        fewest = min(fewest, _tile_products(branch, height, width))
+    return fewest < 0.85 * branch.size**2 * height * width
+
+
+def against_packed_convolution(weights: Sequence[Tensor], stride: int) -> str | None:
+    if weights[0].is_cuda and (stride > 1 or weights[0].shape[2] == 1):
+        return "cuDNN is as fast where there is no padding to skip"
+    return None
+
+
+def against_fusion(weight: Tensor) -> str | None:
+    return NARROW if _is_narrow(weight) else None
+
+
+def against_norm_pool(x: Tensor) -> str | None:
+    if torch.compiler.is_compiling() or x.numel() >= 1 << 20:
+        return None
+    return "there are too few values to repay the call"
+
+
+def _tile_products(branch: Branch, height: int, width: int) -> int:
+    each = tiles.NARROW_PRODUCTS if width <= tiles.STEP * branch.rate else tiles.PRODUCTS
+    return each * tiles.count(height, width, branch.rate)
+
+
+# A cost is the time for one map, in units of one tap of the direct algorithm. Its constants are fitted to timings.
+def _tiles_cost(branch: Branch, shape: Shape, dtype: torch.dtype, ready: bool) -> float:
+    images, height, width, channels = shape
+    transforms = {4: 22, 2: 40, 1: 70}[dtype.itemsize] * (1 / channels + 1 / branch.width)
+    weights = {4: 9, 2: 9, 1: 0}[dtype.itemsize] if ready else {4: 30, 2: 70}[dtype.itemsize]
+    return _tile_products(branch, height, width) * (1 + transforms) + tiles.PRODUCTS * weights / images
+
+
+def _spectral_cost(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, ready: bool) -> float:
+    images, height, width, channels = shape
+    if height * width > LARGEST_SPECTRAL_MAP or dtype == torch.int8:
+        return float("inf")
+    (products, transform), half = fourier.cost(height, width, branch.rate), dtype.itemsize == 2
+    narrowness = 1 / channels + 1 / branch.width
+    if backend == "cpp":
+        weights = 12 if ready else 80 if half else 26
+        return products * (1 + weights / images) + (9 if half else 5) * transform * narrowness
+    # A dense transform must fit in registers. In float32 cuBLAS is exact by default, where cuDNN has TF32.
+    if not half or height * width > 64 or products > 128:
+        return float("inf")
+    return products * (1 + (300 if ready else 600) / images + 300 * narrowness)
+
+
+def keeps_spectrum(branch: Branch, shape: Shape, dtype: torch.dtype) -> bool:
+    """Whether a frozen layer holds its weights' spectrum between calls."""
+    products, _ = fourier.cost(shape[1], shape[2], branch.rate)
+    return products * shape[3] * branch.width * dtype.itemsize <= KEPT_SPECTRUM_BYTES
+
+
+def spectral_pays(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, ready: bool = False) -> bool:
+    """Against the direct algorithm. `ready` is whether the weights are transformed already."""
+    if (branch.size, branch.stride) != (3, 1):
+        return False
+    return _spectral_cost(backend, branch, shape, dtype, ready) < 0.85 * branch.real_taps(*shape[1:3])
+
+
+def algorithm_for(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, frozen: bool, joined: bool) -> str:
+    """The cheapest of "direct", "padded", "spectral" and "tiles". `joined` is whether there are two inputs.
+
+    In int8 it does not depend on the batch, so that a picture's result does not either.
+    """
+    plain = "padded" if dtype == torch.int8 or (frozen and backend == "cpp" and shape[3] < 16) else "direct"
+    if (branch.size, branch.stride) != (3, 1):
+        return plain
+    costs = {plain: 0.85 * branch.real_taps(*shape[1:3])}
+    ready = frozen and keeps_spectrum(branch, shape, dtype)
+    costs["spectral"] = _spectral_cost(backend, branch, shape, dtype, ready)
+    if backend == "cpp" and not joined and min(shape[3], branch.width) >= 32:
+        costs["tiles"] = _tiles_cost(branch, shape, dtype, frozen)
+    return min(costs, key=costs.__getitem__)
+
+
+@torch.compiler.assume_constant_result
+def fewest_fused_pairs(backend: str, weight_shape: Shape, height: int, width: int, dtype: torch.dtype) -> float:
+    """From how many pairs up the fusion layer's own kernels beat a convolution of the pairs' hidden maps."""
+    outputs, channels, size, _ = weight_shape
+    if size == 1:
+        return 1
+    for count in (1, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512):
+        if spectral_pays(backend, Branch(1, size, 0, outputs), (count, height, width, channels), dtype):
+            return count
+    return float("inf")

@@ -1,0 +1,39 @@
+"""Recording a function's launches on either kind of device, to run them again on the same buffers."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ppmn_fast._C import library, recording
+from ppmn_fast.ops.backend import missing
+from ppmn_fast.ops.dispatch import is_transformed, listening
+
+Work = Callable[[], Sequence[Tensor]]
+
+
+def may_record(x: Tensor) -> bool:
+    """Not while something else is following the calls, for a replay makes none."""
+    if torch.compiler.is_compiling() or is_transformed() or listening.listener:
+        return False
+    if x.is_cuda:
+        return not torch.cuda.is_current_stream_capturing()
+    return x.is_cpu and not missing("cpp") and not torch._C._len_torch_dispatch_stack()
+
+
+def record(work: Work, device: torch.device) -> tuple[Callable[[], object] | None, Sequence[Tensor]]:
+    """What runs `work` again, and the outputs that it fills. The first is None if the work cannot be repeated."""
+    if device.type == "cpu":
+        with recording.recorded() as noted:
+            outputs = work()
+        return noted.replayer(library.native().in_turn) if noted.repeatable else None, outputs
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with (
+            torch.cuda.device(device),
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
+            outputs = work()
+    except RuntimeError:  # a few backbones wait for the GPU, which a graph cannot hold
+        return None, []
+    return graph.replay, outputs
