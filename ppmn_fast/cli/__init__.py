@@ -1,5 +1,6 @@
 """The `ppmn` command."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from ppmn_fast.cli.text import printable
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser().parse_args(arguments))
+    gc.set_threshold(100_000)  # importing torch otherwise spends a third of its time on collecting nothing
     try:
         from ppmn_fast.cli import commands  # after parsing, so that --help does not wait for torch
 

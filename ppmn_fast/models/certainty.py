@@ -9,8 +9,8 @@ from torch import Tensor
 UNDECIDED = -0.1  # the most that a pair scores with no evidence; it is below a threshold of 0
 LEAST_EVIDENCE = 0.01  # keeps the order of a poor picture's matches
 # For contrast, detail and brightness: the level at which evidence begins, and that from which it is full.
-# Every benchmark picture that we have lies above the second.
-RAMPS = ((6.0, 10.0), (0.75, 1.5), (48.0, 80.0))
+# Every picture of CUHK01, CUHK03, VIPeR and PRID2011 lies above the second.
+RAMPS = ((6.0, 9.5), (1.0, 3.0), (48.0, 80.0))
 
 
 class Calibration(NamedTuple):

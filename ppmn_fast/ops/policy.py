@@ -100,8 +100,8 @@ def _tile_products(branch: Branch, height: int, width: int) -> int:
 # A cost is the time for one map, in units of one tap of the direct algorithm. Its constants are fitted to timings.
 def _tiles_cost(branch: Branch, shape: Shape, dtype: torch.dtype, ready: bool) -> float:
     images, height, width, channels = shape
-    transforms = {4: 22, 2: 40, 1: 70}[dtype.itemsize] * (1 / channels + 1 / branch.width)
-    weights = {4: 9, 2: 9, 1: 0}[dtype.itemsize] if ready else {4: 30, 2: 70}[dtype.itemsize]
+    transforms = {4: 22, 2: 32, 1: 40}[dtype.itemsize] * (1 / channels + 1 / branch.width)
+    weights = {4: 5, 2: 3, 1: 0}[dtype.itemsize] if ready else {4: 30, 2: 55}[dtype.itemsize]
     return _tile_products(branch, height, width) * (1 + transforms) + tiles.PRODUCTS * weights / images
 
 
