@@ -67,7 +67,8 @@ auto launcher(void (*kernel)(Arguments...)) {
 inline void bind(pybind11::module_& module) {
   using namespace spectral;
   pybind11::class_<Launch>(module, "Launch", pybind11::module_local())
-      .def("__call__", [](const Launch& launch) { launch.run(); }, pybind11::call_guard<pybind11::gil_scoped_release>());
+      .def(
+          "__call__", [](const Launch& launch) { launch.run(); }, pybind11::call_guard<pybind11::gil_scoped_release>());
   module.def("in_turn", [](std::vector<Launch> launches) {
     return Launch{[=] {
       for (const Launch& launch : launches) launch.run();
@@ -78,7 +79,8 @@ inline void bind(pybind11::module_& module) {
   });
   module.def("cpu_features", &cpu_features);
   module.def("prefer_huge_pages", &prefer_huge_pages);
-  module.def("tile_matrices", [] { return std::pair(tiles::matrix<tiles::Input>(), tiles::matrix<tiles::OutputGrad>()); });
+  module.def("tile_matrices",
+             [] { return std::pair(tiles::matrix<tiles::Input>(), tiles::matrix<tiles::OutputGrad>()); });
 
   const auto def = [&](const char* name, auto kernel) { module.def(name, launcher(+kernel)); };
   def("color_texture_maps", [](color_texture::Images images, Index radius, Address out, int output, int, int threads) {
@@ -91,10 +93,8 @@ inline void bind(pybind11::module_& module) {
   def("crop", [](Maps frame, Address boxes, bool reversed, Index width, Maps out, int, int threads) {
     pixels::crop(frame, as<pixels::Box>(boxes), reversed, width, out, threads);
   });
-  def("unit_rows", [](Address x, Index rows, Index length, float gain, float eps, Address out,
-                      int precision, int threads) {
-    IN_FLOATS(unit_rows(as<T>(x), rows, length, gain, eps, as<T>(out), threads));
-  });
+  def("unit_rows", [](Address x, Index rows, Index length, float gain, float eps, Address out, int precision,
+                      int threads) { IN_FLOATS(unit_rows(as<T>(x), rows, length, gain, eps, as<T>(out), threads)); });
 
   def("pack", [](Matrices from, bool from_float, Address out, Index matrix_words, Index panel_words, int precision,
                  int threads) {
@@ -106,8 +106,16 @@ inline void bind(pybind11::module_& module) {
   def("sum_products", [](Address jobs, Index job_count, Address terms, std::vector<Address> sources, Index step,
                          Address weights, Address image_scales, Address column_scales, Address bias, bool relu,
                          Address addend, Address out, bool to_float, int precision, int threads) {
-    const Products products{as<Job>(jobs), job_count, as<Term>(terms), sources, step, as<Word>(weights),
-                            as<float>(bias), relu, as<RowScale>(image_scales), as<ColumnScales>(column_scales)};
+    const Products products{as<Job>(jobs),
+                            job_count,
+                            as<Term>(terms),
+                            sources,
+                            step,
+                            as<Word>(weights),
+                            as<float>(bias),
+                            relu,
+                            as<RowScale>(image_scales),
+                            as<ColumnScales>(column_scales)};
     IN_ANY(to_float ? sum_products<T>(products, as<float>(addend), as<float>(out), threads)
                     : sum_products<T>(products, as<Stored<T>>(addend), as<Stored<T>>(out), threads));
   });
@@ -115,10 +123,11 @@ inline void bind(pybind11::module_& module) {
   def("multiply_by_taps", [](Maps x, Address taps, Address mixtures, Maps out, int precision, int threads) {
     IN_FLOATS(mixed::multiply_by_taps<T>(x, as<Word>(taps), as<mixed::Mixture>(mixtures), out, threads));
   });
-  def("correlate", [](Address grad, Address x, Index products, Index depth, Address mixtures, Maps out, int precision,
-                      int threads) {
-    IN_FLOATS(mixed::correlate<T>(as<Word>(grad), as<Word>(x), products, depth, as<mixed::Mixture>(mixtures), 1, out, threads));
-  });
+  def("correlate",
+      [](Address grad, Address x, Index products, Index depth, Address mixtures, Maps out, int precision, int threads) {
+        IN_FLOATS(mixed::correlate<T>(as<Word>(grad), as<Word>(x), products, depth, as<mixed::Mixture>(mixtures), 1,
+                                      out, threads));
+      });
 
   def("convolve_tiles", [](Maps x, Index width, Index rate, Address weights, Address scales, tiles::Finish finish,
                            Maps out, int precision, int threads) {
@@ -132,17 +141,17 @@ inline void bind(pybind11::module_& module) {
   def("transform", [](Chain chain, Maps x, Maps out, Address bias, bool relu, Address addend, bool to_float,
                       int precision, int threads) {
     IN_FLOATS(to_float ? sweep(chain, out, threads, plain_reader<T>(x),
-                           plain_writer<float>(out, as<float>(bias), relu, as<float>(addend)))
-                   : sweep(chain, out, threads, plain_reader<T>(x),
-                           plain_writer<T>(out, as<float>(bias), relu, as<T>(addend))));
+                               plain_writer<float>(out, as<float>(bias), relu, as<float>(addend)))
+                       : sweep(chain, out, threads, plain_reader<T>(x),
+                               plain_writer<T>(out, as<float>(bias), relu, as<T>(addend))));
   });
   def("transform_pairs", [](Chain chain, Pairs pairs, Maps out, int precision, int threads) {
     IN_FLOATS(sweep(chain, out, threads, pair_reader<T>(pairs), plain_writer<T>(out)));
   });
-  def("transform_pool",
-      [](Chain chain, Maps x, Address bias, Pooling pooling, Maps out, Maps winners, int precision, int threads) {
-        IN_FLOATS(sweep(chain, out, threads, plain_reader<T>(x), pool_writer<T>(pooling, as<float>(bias), out, winners)));
-      });
+  def("transform_pool", [](Chain chain, Maps x, Address bias, Pooling pooling, Maps out, Maps winners, int precision,
+                           int threads) {
+    IN_FLOATS(sweep(chain, out, threads, plain_reader<T>(x), pool_writer<T>(pooling, as<float>(bias), out, winners)));
+  });
   def("transform_unpool",
       [](Chain chain, Maps grad, Maps winners, Pooling pooling, Maps out, int precision, int threads) {
         IN_FLOATS(sweep(chain, out, threads, unpool_reader<T>(pooling, grad, winners), plain_writer<T>(out)));
@@ -163,9 +172,10 @@ inline void bind(pybind11::module_& module) {
         IN_FLOATS(norm_pool::backward<T>(x, line, pooling, grad, winners, out, threads));
       });
 
-  def("pointwise_forward", [](Pairs pairs, Address weights, Address scales, Address bias, Pooling pooling, Maps out, Maps winners,
-                              int precision, int threads) {
-    IN_ANY(pointwise::forward<T>(pairs, as<Word>(weights), as<ColumnScales>(scales), as<float>(bias), pooling, out, winners, threads));
+  def("pointwise_forward", [](Pairs pairs, Address weights, Address scales, Address bias, Pooling pooling, Maps out,
+                              Maps winners, int precision, int threads) {
+    IN_ANY(pointwise::forward<T>(pairs, as<Word>(weights), as<ColumnScales>(scales), as<float>(bias), pooling, out,
+                                 winners, threads));
   });
   def("pointwise_backward", [](Pairs pairs, Maps weights, Pooling pooling, Maps grad, Maps winners, Maps a_grad,
                                Maps b_grad, Maps weight_grad, int precision, int threads) {

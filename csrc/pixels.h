@@ -100,7 +100,8 @@ inline void crop(const Maps frame, const Box* boxes, bool reversed, Index width,
           const uint8_t* from = frame.at<uint8_t>(box.top + down.firsts[y] + k, box.left) + at;
           __builtin_prefetch(from + down.taps * frame.image_stride, 0, 2);
           for (int v = 0; v < VECTORS; ++v)
-            sum[v] += down.weights[y * down.taps + k] * as_floats(widen(read<Bytes>(from + v * LANES, readable - at - v * LANES)));
+            sum[v] += down.weights[y * down.taps + k] *
+                      as_floats(widen(read<Bytes>(from + v * LANES, readable - at - v * LANES)));
         }
         for (int v = 0; v < VECTORS; ++v) store(line + at + v * LANES, sum[v]);
       }

@@ -60,11 +60,15 @@ inline void add_runs(std::vector<Run>& runs, Index offset, Index step, Index dep
 template <bool VNNI>
 INLINE Ints add_byte_products(Ints sum, Words codes, Words weights) {
 #if defined(__AVX512F__)
-  if constexpr (VNNI) asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(weights));
-  else sum += (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)codes, (__m512i)weights), _mm512_set1_epi16(1));
+  if constexpr (VNNI)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(weights));
+  else
+    sum += (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)codes, (__m512i)weights), _mm512_set1_epi16(1));
 #elif defined(__AVX2__)
-  if constexpr (VNNI) asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(weights));
-  else sum += (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)codes, (__m256i)weights), _mm256_set1_epi16(1));
+  if constexpr (VNNI)
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(weights));
+  else
+    sum += (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)codes, (__m256i)weights), _mm256_set1_epi16(1));
 #else
   for (int bit = 0; bit < 32; bit += 8) sum += (Ints)(codes >> bit & 255) * ((Ints)(weights << (24 - bit)) >> 24);
 #endif
@@ -164,7 +168,8 @@ void multiply(const Rows rows, const std::vector<Run>& runs, const Sums sums, co
     Index depth = 0;
     for (last = first; last != end && depth + last->depth <= CHUNK; ++last) depth += last->depth;
     const Index columns = std::min<Index>(sums.columns, PANEL);
-    const Pass pass{first, last, rows.step, columns, sums.fresh && first == begin, last == end ? scales : nullptr, pace};
+    const Pass pass{first, last, rows.step, columns, sums.fresh && first == begin, last == end ? scales : nullptr,
+                    pace};
     const auto* ahead = reinterpret_cast<const char*>(last != end ? last->weights : next);
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int size = least + (tile < taller);

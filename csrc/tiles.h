@@ -56,7 +56,9 @@ template <class Axis, class S, class Out>
 __attribute__((noinline)) void transform_vector(S* const (&at)[Axis::SIZE][Axis::SIZE], Index c, Index left,
                                                 bool narrow, Out* out, Index pitch) {
   const auto put = [&](Floats value) INLINE_LAMBDA { store(out, value), out += pitch; };
-  if (left >= LANES) return transform<Axis>(narrow, [&](int y, int x) INLINE_LAMBDA { return load(at[y][x] + c); }, put);
+  if (left >= LANES)
+    return transform<Axis>(
+        narrow, [&](int y, int x) INLINE_LAMBDA { return load(at[y][x] + c); }, put);
   S padded[Axis::SIZE][Axis::SIZE][LANES] = {}, *places[Axis::SIZE][Axis::SIZE];
   for (int y = 0; y < Axis::SIZE; ++y)
     for (int x = 0; x < Axis::SIZE; ++x)
@@ -67,7 +69,8 @@ __attribute__((noinline)) void transform_vector(S* const (&at)[Axis::SIZE][Axis:
 template <class S, int SIZE>
 INLINE void prefetch(S* const (&at)[SIZE][SIZE], Index c) {
   if (c * sizeof(S) % 64 == 0)
-    UNROLLED for (int y = 0; y < SIZE; ++y) UNROLLED for (int x = 0; x < SIZE; ++x) __builtin_prefetch(at[y][x] + c, 0, 2);
+    UNROLLED for (int y = 0; y < SIZE; ++y) UNROLLED for (int x = 0; x < SIZE; ++x)
+        __builtin_prefetch(at[y][x] + c, 0, 2);
 }
 
 // Rounds one tile's transform, [products][stride] floats of which `depth` count, to int8 with a scale for each product.
@@ -78,7 +81,8 @@ inline void quantise_tile(const float* values, Index stride, Index depth, int pr
     Floats peaks[LANES] = {};
     for (int f = 0; f < count; ++f) {
       Ints peak = {};
-      for (Index c = 0; c < depth; c += LANES) peak = larger(peak, (Ints)absolute(load(values + (first + f) * stride + c)));
+      for (Index c = 0; c < depth; c += LANES)
+        peak = larger(peak, (Ints)absolute(load(values + (first + f) * stride + c)));
       peaks[f] = (Floats)peak;
     }
     transpose(peaks);
@@ -90,7 +94,8 @@ inline void quantise_tile(const float* values, Index stride, Index depth, int pr
       scales[(first + f) * scale_pitch] = {-128 * steps[f], steps[f]};
       const float *from = values + (first + f) * stride, inverse = inverses[f];
       Int8* to = out + (first + f) * pitch;
-      for (Index c = 0; c < depth; c += LANES) write(to + c, low_bytes((Ints)(load(from + c) * inverse + (ROUNDER + 128))));
+      for (Index c = 0; c < depth; c += LANES)
+        write(to + c, low_bytes((Ints)(load(from + c) * inverse + (ROUNDER + 128))));
     }
   }
 }
@@ -105,20 +110,23 @@ template <class S>
 __attribute__((noinline)) void finish_vector(const float* sums, Index pitch, bool narrow, Floats bias, bool clip,
                                              S* const (*addend)[STEP], S* const (*out)[STEP], Index c, Index left) {
   Floats values[STEP][STEP];
-  inverse(narrow, [&]() INLINE_LAMBDA { return load(std::exchange(sums, sums + pitch)); },
-          [&](int y, int x, Floats value) INLINE_LAMBDA { values[y][x] = value + bias; });
+  inverse(
+      narrow, [&]() INLINE_LAMBDA { return load(std::exchange(sums, sums + pitch)); },
+      [&](int y, int x, Floats value) INLINE_LAMBDA { values[y][x] = value + bias; });
   const Floats least = Floats{} + (clip ? 0 : -__builtin_inff());
   const auto write_all = [&](Index count) INLINE_LAMBDA {
     for (int y = 0; y < STEP; ++y) UNROLLED for (int x = 0; x < STEP; ++x) {
-      const Floats value = addend ? values[y][x] + load(addend[y][x] + c, count) : values[y][x];
-      store(out[y][x] + c, least > value ? least : value, count);
-    }
+        const Floats value = addend ? values[y][x] + load(addend[y][x] + c, count) : values[y][x];
+        store(out[y][x] + c, least > value ? least : value, count);
+      }
   };
   left >= LANES ? write_all(LANES) : write_all(left);
 }
 
 // A block's weights come from beyond L2 once, and deeper layers have more of them to spread over the tiles.
-inline Index most_tiles(Index channels) { return channels <= 64 ? 12 : channels <= 128 ? 18 : channels <= 256 ? 36 : 48; }
+inline Index most_tiles(Index channels) {
+  return channels <= 64 ? 12 : channels <= 128 ? 18 : channels <= 256 ? 36 : 48;
+}
 
 // `weights` is packed as [product][panel][depth][PANEL], and `scales` as [product][panel].
 template <class T>
@@ -129,7 +137,8 @@ void convolve(const Maps x, Index width, Index rate, const Word* weights, const 
   const Index panels = ceil_div(out.channels, PANEL), depth = ceil_div(x.channels, PER_WORD<T>);
   // With few tiles, threads share a block and split its panels, so that each reads only its part of the weights.
   const Index fewest_blocks = ceil_div(tiling.count, most_tiles(x.channels));
-  const Index parts = std::clamp<Index>(threads / fewest_blocks, 1, panels), teams = std::max<Index>(threads / parts, 1);
+  const Index parts = std::clamp<Index>(threads / fewest_blocks, 1, panels),
+              teams = std::max<Index>(threads / parts, 1);
   const Index blocks = std::min(ceil_div(fewest_blocks, teams) * teams, tiling.count);
   const Index block = ceil_div(tiling.count, blocks), channels = ceil_div(x.channels, LANES) * LANES;
   // An odd number of cache lines between rows, and between products, spreads them over the cache's sets.
@@ -141,7 +150,8 @@ void convolve(const Maps x, Index width, Index rate, const Word* weights, const 
   addend.address = finish.addend;
 
   parallel_for(blocks * parts, threads, words * sizeof(Word), [&](Index task, void* scratch) {
-    const Index first = tiling.count * (task / parts) / blocks, count = tiling.count * (task / parts + 1) / blocks - first;
+    const Index first = tiling.count * (task / parts) / blocks,
+                count = tiling.count * (task / parts + 1) / blocks - first;
     auto* inputs = static_cast<Word*>(scratch);
     float *sums = reinterpret_cast<float*>(inputs + PRODUCTS * input_pitch), *staged = sums + PRODUCTS * sum_pitch;
     float* const spare = staged + PRODUCTS * staged_pitch;
@@ -161,7 +171,8 @@ void convolve(const Maps x, Index width, Index rate, const Word* weights, const 
         if constexpr (IS_INT8<T>)
           transform_vector<Input>(sources[tile & 1], c, x.channels - c, tiling.narrow, staged + c, staged_pitch);
         else
-          transform_vector<Input>(sources[tile & 1], c, x.channels - c, tiling.narrow, row + c, input_pitch * PER_WORD<T>);
+          transform_vector<Input>(sources[tile & 1], c, x.channels - c, tiling.narrow, row + c,
+                                  input_pitch * PER_WORD<T>);
       }
       if constexpr (IS_INT8<T>)
         quantise_tile(staged, staged_pitch, channels, tiling.products, row, input_pitch * 4, row_scales + tile, block);
@@ -171,11 +182,13 @@ void convolve(const Maps x, Index width, Index rate, const Word* weights, const 
     for (Index panel = panels * (task % parts) / parts; panel < panels * (task % parts + 1) / parts; ++panel) {
       const Index column = panel * PANEL, left = out.channels - column;
       for (Index f = 0; f < tiling.products; ++f) {
-        const Index matrix = f * panels + panel, next = f + 1 < tiling.products ? matrix + panels : (panel + 1) % panels;
+        const Index matrix = f * panels + panel,
+                    next = f + 1 < tiling.products ? matrix + panels : (panel + 1) % panels;
         runs.clear();
         add_runs(runs, f * input_pitch, 1, depth, weights + matrix * depth * PANEL);
         if (IS_INT8<T>)
-          for (size_t byte = 0; byte < sizeof *scales; byte += 64) __builtin_prefetch((const char*)(scales + next) + byte);
+          for (size_t byte = 0; byte < sizeof *scales; byte += 64)
+            __builtin_prefetch((const char*)(scales + next) + byte);
         multiply<T>({rows.data(), count, 1, row_scales + f * block}, runs, {sums + f * sum_pitch, left},
                     weights + next * depth * PANEL, scales + matrix);
       }
@@ -190,7 +203,8 @@ void convolve(const Maps x, Index width, Index rate, const Word* weights, const 
         for (Index c = column; c < std::min(column + PANEL, out.channels); c += LANES) {
           prefetch(targets[~tile & 1], c);
           if (finish.addend) prefetch(extras[~tile & 1], c);
-          const Floats bias = finish.bias ? load(reinterpret_cast<float*>(finish.bias) + c, out.channels - c) : Floats{};
+          const Floats bias =
+              finish.bias ? load(reinterpret_cast<float*>(finish.bias) + c, out.channels - c) : Floats{};
           finish_vector(sums + tile * PANEL + c - column, sum_pitch, tiling.narrow, bias, finish.relu,
                         finish.addend ? extras[tile & 1] : nullptr, targets[tile & 1], c, out.channels - c);
         }
@@ -228,7 +242,8 @@ void correlate(const Maps grad, const Maps x, Index width, Index rate, const mix
   const Tiling tiling(x, width, rate);
   const Index words = ceil_div(tiling.count, PER_WORD<T>), depth = ceil_div(words, ceil_div(words, MOST_WORDS)) | 1;
   const Index panel_words = tiling.products * depth * PANEL;
-  const Buffer<Word> grads(ceil_div(grad.channels, PANEL) * panel_words), inputs(ceil_div(x.channels, PANEL) * panel_words);
+  const Buffer<Word> grads(ceil_div(grad.channels, PANEL) * panel_words),
+      inputs(ceil_div(x.channels, PANEL) * panel_words);
   for (Index first = 0; first < tiling.count; first += depth * PER_WORD<T>) {
     pack_tiles<OutputGrad, T>(tiling, grad, first, depth, grads, threads);
     pack_tiles<Input, T>(tiling, x, first, depth, inputs, threads);

@@ -13,7 +13,8 @@ void unit_rows(const T* x, Index rows, Index length, float gain, float eps, T* o
       Floats squares = {};
       for (Index c = 0; c < length; c += LANES) squares += load(from + c, length - c) * load(from + c, length - c);
       const float scale = 1 / __builtin_sqrtf(gain * total(squares) + eps);
-      for (Index c = 0; c < length; c += LANES) store(out + row * length + c, load(from + c, length - c) * scale, length - c);
+      for (Index c = 0; c < length; c += LANES)
+        store(out + row * length + c, load(from + c, length - c) * scale, length - c);
     }
   });
 }

@@ -2,10 +2,18 @@
 
 import subprocess
 import sys
+from dataclasses import asdict
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
+
+from ppmn_fast import PPMN
+from ppmn_fast.models.config import PRESETS
+
+DEFAULT = asdict(PRESETS["fast"])
+FAST = {"head": "light"} | dict.fromkeys(["norm", "tied", "embedding", "shallow", "mirror", "refined"], True)
 
 
 def histogram_bins(image, radius=3):
@@ -55,6 +63,26 @@ def pictures(count, seed=0):
     """Blocks of colour, which tell pictures apart better than noise does."""
     blocks = torch.randint(256, (count, 3, 8, 4), generator=torch.Generator().manual_seed(seed))
     return F.interpolate(blocks.float(), (160, 80), mode="bilinear").byte()
+
+
+def built(**config):
+    """A model whose batch norms have statistics and gains of their own, so that a wrong fold shows."""
+    torch.manual_seed(0)
+    model = PPMN(pretrained=False, **config)
+    for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)):
+        norm.momentum = 1.0
+        nn.init.uniform_(norm.weight, 0.5, 1.5)
+        nn.init.uniform_(norm.bias, -0.2, 0.2)
+    with torch.no_grad():
+        model(pictures(8, 5), pictures(8, 6))
+        if model.embedding:
+            model.embedding(model.maps(pictures(8, 5)))
+            model.score_weights.copy_(torch.tensor([0.5, 7, -1]))
+    return model.eval()
+
+
+def assert_near(ours, expected, tolerance=2e-3):
+    torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance * expected.std().item())
 
 
 def value_and_grads(function, inputs, grad):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ppmn_fast import open_dataset, train
+from ppmn_fast import load, open_dataset, train
 from ppmn_fast._C import library
 from ppmn_fast.data.synthetic import write_people
 
@@ -91,3 +91,8 @@ def run(dataset, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     train(dataset, folder, streams="ctm", steps=40, people=8, device="cpu")
     return folder
+
+
+@pytest.fixture(scope="session")
+def trained(run):
+    return load(run)

@@ -5,31 +5,20 @@ import multiprocessing
 import pytest
 import torch
 
-from ppmn_fast import PyramidConv2d, PyramidMatching, last_backends
+from ppmn_fast import PyramidConv2d, PyramidMatching, explain, last_backends
 from ppmn_fast.functional import color_texture_maps
-from ppmn_fast.ops import backends
-from ppmn_fast.ops.fuse_pairs import fuse_pairs
+from ppmn_fast.ops.checks import faults
+from ppmn_fast.ops.fuse_pairs import Pairing, fuse_pairs
 from tests.checks import pictures, plain_head, plain_histograms, python
 
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("op", [name for name, op in backends.OPS.items() if "cpp" in op.backends])
-def test_trials_pass(op, dtype):
-    assert backends.trial_failure(op, "cpp", torch.device("cpu"), dtype) is None
-
-
-@pytest.mark.parametrize(
-    ("trial", "reason"), [(lambda ours: 1.0 + ours, "off by 100"), (lambda ours: 1 / (not ours), "ZeroDivision")]
-)
-def test_auto_passes_over_a_gpu_kernel_that_fails_its_trial(monkeypatch, trial, reason):
-    op = backends.Op(("triton",), lambda backend, *_: [torch.tensor(trial(backend == "triton"))])
-    monkeypatch.setitem(backends.OPS, reason, op)
-    monkeypatch.setattr(backends, "obstacle", lambda *_: None)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    with pytest.warns(UserWarning, match=reason):
-        assert backends.choose(reason, "auto", torch.device("cuda", 0), torch.float16) == "reference"
+def test_the_checks_of_ppmn_info_pass(dtype):
+    assert dict(faults("cpp", torch.device("cpu"), dtype)) == dict.fromkeys(
+        ["color_texture_maps", "pyramid_conv2d", "fuse_pairs"]
+    )
 
 
 def test_auto_takes_the_reference_where_no_kernel_can_run():
@@ -50,10 +39,27 @@ def test_info_gives_the_remedy_when_the_cpp_build_is_missing():
     assert "reinstall ppmn-fast" in result.stdout
 
 
-def test_the_reference_is_named_where_auto_leaves_a_few_pairs_to_it():
-    a = torch.randn(1, 32, 10, 5)
-    PyramidMatching(32, (64,), (1,), 64)(a, a)
+def test_without_the_cpp_build_a_model_runs_on_the_reference_and_says_so_once():
+    script = """
+import sys; sys.modules['ppmn_fast._C.portable'] = None
+import torch, ppmn_fast
+model, images = ppmn_fast.PPMN('ctm', head='light').freeze(), torch.zeros(2, 3, 160, 80, dtype=torch.uint8)
+print([model.score(images, images).shape for _ in range(3)][-1], set(ppmn_fast.last_backends().values()))
+"""
+    result = python("-W", "always", "-c", script)
+    assert result.stdout == "torch.Size([2, 2]) {'reference'}\n"
+    assert result.stderr.count("UserWarning: ppmn_fast runs on PyTorch's own ops") == 1
+
+
+def test_each_layer_tells_which_back_end_ran_and_why():
+    head, a = PyramidMatching(32, (64,), (1,), 64), torch.randn(1, 32, 10, 5)
+    with explain(head) as choices:
+        head.all_pairs(a, a)
+    assert [choice.layer for choice in choices] == ["branches", "branches", "fuse", "fuse"]
+    assert str(choices[2]).startswith("fuse: fuse_pairs on reference, because so few pairs")
     assert last_backends()["fuse_pairs"] == "reference"
+    head(a, a)
+    assert len(choices) == 4
 
 
 def _in_child(images, results):
@@ -95,8 +101,8 @@ def test_pairs_past_65535_and_maps_past_2_to_the_31_elements(device, size):
     b[-300:] = torch.randn(300, 16, 2, 2)
     a, weight, bias = (torch.randn(shape, device=device) for shape in [(220, 16, 2, 2), (16, 16, size, size), (16,)])
     i, j = torch.cartesian_prod(torch.arange(220), torch.arange(len(b) - 300, len(b))).to(device).T
-    ours = fuse_pairs(a, b, (i, j), weight, bias, 2, backend=backend, algorithm="spectral")
-    plain = fuse_pairs(a, b[-300:], None, weight, bias, 2, backend="reference")
+    ours = fuse_pairs(a, b, Pairing((i, j), 2), weight, bias, backend=backend, always=True)
+    plain = fuse_pairs(a, b[-300:], Pairing(None, 2), weight, bias, backend="reference")
     assert len(ours) > 65_535
     assert (ours - plain).abs().max() < (1e-4 if device == "cpu" else 0.1)
 

@@ -4,6 +4,7 @@ import runpy
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +12,10 @@ from PIL import Image
 
 from ppmn_fast import load
 from ppmn_fast.cli import demo, main
-from ppmn_fast.ops import backends
-from ppmn_fast.retrieval.drawing import influence
-from ppmn_fast.training import reproduce
-from tests.checks import pictures, python
+from ppmn_fast.data.synthetic import draw_person
+from ppmn_fast.ops.backend import BACKENDS
+from ppmn_fast.retrieval.comparing import influence
+from tests.checks import FAST, built, pictures, python
 
 
 @pytest.fixture
@@ -37,37 +38,34 @@ def test_help_lists_the_librarys_names_and_both_recipes_decay(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
     text = " ".join(capsys.readouterr().out.split())
-    assert all(part in text for part in (",".join(backends.BACKENDS), "(default: 0.05)", "(default: 0.0002)"))
+    assert all(part in text for part in (",".join(BACKENDS), "(default: 0.05)", "(default: 0.0002)"))
 
 
 def test_info_fails_when_a_kernel_does(ppmn, monkeypatch):
     ppmn("info")
-    monkeypatch.setattr("ppmn_fast.cli.info.trial_failure", lambda *_: "it is wrong")
+    monkeypatch.setattr("ppmn_fast.ops.checks.fault", lambda *_: "it is wrong")
     ppmn("info", status=1)
 
 
 def test_train_and_evaluate_keep_to_the_models_split(ppmn, people, tmp_path):
-    ppmn(
-        "train",
-        "folder",
-        "--data",
-        people,
-        "--out",
-        tmp_path,
-        "--streams",
-        "ctm",
-        "--steps",
-        2,
-        "--people",
-        4,
-        "--split",
-        3,
-    )
+    settings = "--streams", "ctm", "--steps", 2, "--people", 4, "--split", 3
+    ppmn("train", "folder", "--data", people, "--out", tmp_path, *settings)
     ppmn("train", "folder", "--data", people, "--out", tmp_path, "--resume")
     result = json.loads(
         ppmn("evaluate", tmp_path / "model.safetensors", "folder", "--data", people, "--json", "--shortlist", 5)
     )
-    assert set(result) == {"rank1", "rank5", "rank10", "mAP", "cmc", "queries", "gallery", "skipped", "protocol"}
+    assert set(result) == {
+        "rank1",
+        "rank5",
+        "rank10",
+        "mAP",
+        "cmc",
+        "intervals",
+        "queries",
+        "gallery",
+        "skipped",
+        "protocol",
+    }
     assert "split 3" in result["protocol"]
     assert "its own split is 3" in ppmn("evaluate", tmp_path, "folder", "--data", people, "--split", 0, status=1)
 
@@ -84,7 +82,7 @@ def test_index_search_and_compare(ppmn, run, people, tmp_path):
 
     (found,) = json.loads(ppmn("search", index, probe, "--top", 3, "--json", "--picture", tmp_path / "found.png"))
     assert (found["probe"], len(found["matches"])) == (str(probe), 3)
-    assert Image.open(tmp_path / "found.png").size == (4 * 86 + 6, 188)
+    assert Image.open(tmp_path / "found.png").size == (4 * 90 + 10, 219)
     assert ppmn("search", index, probe, "--shortlist", 0).endswith("\\x1b[31mred.png\n")
     assert "nobody" in ppmn("search", index, probe, "--threshold", 1000)
 
@@ -94,6 +92,38 @@ def test_index_search_and_compare(ppmn, run, people, tmp_path):
     assert result["probability"] == pytest.approx(1 / (1 + math.exp(-result["score"])))
     assert (tmp_path / "why.png").exists()
     assert "overwrite" in ppmn("compare", run, probe, probe, "--picture", probe, status=1)
+    assert "overwrite" in ppmn("search", index, probe, "--picture", gallery / "west/0.png", status=1)
+    assert len(json.loads(ppmn("search", index, people / "0001", "--same-person", "--json"))) == 1
+
+    gallery.rename(tmp_path / "unmounted")
+    gallery.mkdir()
+    assert "5 pictures stay in the index" in ppmn("index", run, gallery, "--out", index, status=3)
+
+
+def test_compare_gives_one_modest_answer_in_either_order(ppmn, people, tmp_path):
+    model = built(streams="ctm", **FAST)  # whose head is not symmetric, and whose scores have no ceiling
+    model.score_weights[1] = 50
+    model.save(tmp_path / "model.safetensors")
+    a, b = people / "0001/east/0.png", people / "0002/west/0.png"
+    assert ppmn("compare", tmp_path, a, b) == ppmn("compare", tmp_path, b, a)
+    assert "one person: 0.99 " in (printed := ppmn("compare", tmp_path, a, a))
+    assert "measured on the validation people" in printed
+
+
+def test_evaluation_on_ones_own_pictures_with_a_report(ppmn, run, tmp_path):
+    names = ["<script>alert(1)<", "a&b", "c", "d"]
+    for number, name in enumerate(names):
+        for part, camera in (("query", "east"), ("gallery", "west")):
+            (tmp_path / part / name).mkdir(parents=True)
+            # The first two are filed under each other's names in the gallery, so they are among the worst queries.
+            person = 1 - number if part == "gallery" and number < 2 else number
+            draw_person(300 + person, camera, 0).save(tmp_path / part / name / "0.png")
+    folders = "--query", tmp_path / "query", "--gallery", tmp_path / "gallery"
+    printed = ppmn("evaluate", run, "folder", *folders, "--report", tmp_path / "report")
+    assert "rank-1 50.00" in printed
+    assert "margins of error" in printed
+    page = (tmp_path / "report/index.html").read_text()
+    assert ("<script>" in page, "&lt;script&gt;" in page, page.count('class="query"')) == (False, True, 2)
 
 
 def test_only_regions_that_hold_something_have_influence(run):
@@ -111,6 +141,9 @@ def test_only_regions_that_hold_something_have_influence(run):
         "train folder --data {people} --out {tmp}/run --streams rgb",
         "train folder --data {people} --out {tmp}/run --backbone-weights {tmp}/none",
         "train folder --data {people} --out {tmp}/run --init {run} --head paper",
+        "train folder --data {people} --out {tmp}/run --init {run} --backbone-weights {run}/model.safetensors",
+        "evaluate {run} folder --data {people} --data {tmp}",
+        "evaluate {run} folder --query {people}",
         "evaluate {tmp}/none folder --data {people}",
         "evaluate {run} folder --data {people} --backend cupy",
         "evaluate {run} folder --data {people} --shortlist -1",
@@ -127,7 +160,9 @@ def test_an_expected_error_is_one_line(ppmn, run, people, tmp_path, line):
 
 
 def test_reproduce_goes_on_where_it_stopped(ppmn, people, tmp_path, monkeypatch):
-    monkeypatch.setitem(reproduce.PAPER, "folder", {"ctm": (1.5, 2, 3)})
+    monkeypatch.setattr(
+        "ppmn_fast.training.reproduce.BENCHMARKS", {"folder": SimpleNamespace(paper={"ctm": (1.5, 2, 3)})}
+    )
     command = "reproduce", "folder", "--data", people, "--out", tmp_path
     ppmn(*command, "--splits", 1, "--streams", "ctm", "--steps", 2, "--people", 4)
     first = (tmp_path / "split-0/model.safetensors").stat().st_mtime_ns

@@ -7,7 +7,7 @@ from skimage.filters.rank import windowed_histogram
 
 from ppmn_fast import ColorTextureMaps
 from ppmn_fast.functional import color_texture_maps
-from ppmn_fast.ops.color_texture_maps import _kernel
+from ppmn_fast.ops.color_texture_maps import _op
 from tests.checks import histogram_bins, plain_histograms
 
 LAYOUTS = {
@@ -69,9 +69,7 @@ def test_windows_agree_with_scikit_image():
 
 
 def test_registration():
-    assert set(torch.library.opcheck(_kernel, (noise(2, 3, 13, 9), 3, True, torch.bfloat16, "cpp")).values()) == {
-        "SUCCESS"
-    }
+    assert set(torch.library.opcheck(_op, (noise(2, 3, 13, 9), 3, True, torch.bfloat16, "cpp")).values()) == {"SUCCESS"}
 
 
 def test_compiles_whole():

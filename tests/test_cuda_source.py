@@ -53,7 +53,7 @@ def test_equals_the_definition_on_cpu_threads(tmp_path, radius, out_dtype):
         assert torch.equal(out.permute(0, 3, 1, 2).double(), plain_histograms(images, radius))
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, 89, 90, 120])
 @pytest.mark.parametrize(("radius", "out_dtype"), VARIANTS)
 def test_compiles_without_spills(architecture, radius, out_dtype):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")

@@ -4,12 +4,12 @@ import h5py
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.io import savemat
 
 from ppmn_fast import open_dataset
-from ppmn_fast.cli.parser import DATASETS
 from ppmn_fast.data import cache
+from ppmn_fast.data.benchmarks import BENCHMARKS
 from ppmn_fast.data.dataset import shuffled
-from ppmn_fast.data.datasets import BENCHMARKS
 
 FILES = {
     "viper": [f"VIPeR/cam_{c}/{3 * p:03d}_{a}.bmp" for p in range(40) for c, a in (("a", 45), ("b", 180))],
@@ -81,9 +81,9 @@ def test_a_test_person_under_a_second_number_is_not_trained_on(tmp_path):
     assert ({*after[0], *after[1]}, after[2]) == ({*train[1:], *validation[1:]}, test)
 
 
-@pytest.mark.parametrize("name", ["cuhk03-labeled", "cuhk03-detected"])
-def test_cuhk03(tmp_path, name):
-    with h5py.File(tmp_path / "cuhk-03.mat", "w", userblock_size=512) as mat:
+def write_cuhk03(folder, boxes):
+    """A crop's colour is its camera pair, its row and its slot."""
+    with h5py.File(folder / "cuhk-03.mat", "w", userblock_size=512) as mat:
 
         def cell(array, dtype=None):
             return mat.create_dataset(f"#{len(mat)}", data=np.array(array, dtype).T).ref
@@ -95,8 +95,13 @@ def test_cuhk03(tmp_path, name):
             cell([[crop(pair, row, slot) for slot in range(10)] for row in range(1, 5)], h5py.ref_dtype)
             for pair in range(1, 6)
         ]
-        mat[name.split("-")[1]] = np.array([pairs], h5py.ref_dtype)
+        mat[boxes] = np.array([pairs], h5py.ref_dtype)
         mat["testsets"] = np.array([[cell([[1, 2], [3, 4], [2, 1]], "f8")]], h5py.ref_dtype)
+
+
+@pytest.mark.parametrize("name", ["cuhk03-labeled", "cuhk03-detected"])
+def test_cuhk03(tmp_path, name):
+    write_cuhk03(tmp_path, name.split("-")[1])
     dataset = open_dataset(name, tmp_path)
     assert [len(people) for people in parts(dataset)] == [7, 2, 3]
     probes = {tuple(pixel) for pixel in dataset.pictures(dataset.test.probes)[:, :, 0, 0].tolist()}
@@ -105,9 +110,76 @@ def test_cuhk03(tmp_path, name):
         open_dataset(name, tmp_path, 1)
 
 
+def test_cuhk03_under_the_new_protocol(tmp_path):
+    write_cuhk03(tmp_path, "detected")
+    with pytest.raises(ValueError, match="has no cuhk03_new_protocol_config_detected"):
+        open_dataset("cuhk03-np", tmp_path)
+    crops = np.array([(pair, row, slot) for pair in range(1, 6) for row in range(1, 5) for slot in (1, 2, 6, 7)])
+    names = np.array([f"{pair}_{row:03}_{1 + slot // 6}_{slot:02}.png" for pair, row, slot in crops], object)
+    tested, asked = crops[:, 1] == 4, crops[:, 2] % 5 == 1
+    chosen = {"train_idx": ~tested, "query_idx": tested & asked, "gallery_idx": tested & ~asked}
+    indices = {key: np.flatnonzero(mask) + 1 for key, mask in chosen.items()}
+    savemat(tmp_path / "cuhk03_new_protocol_config_detected.mat", {"filelist": names, **indices})
+    dataset = open_dataset("cuhk03-np", tmp_path)
+    assert [len(people) for people in parts(dataset)] == [13, 2, 5]
+    assert (dataset.pictures(dataset.test.probes)[:, :, 0, 0].numpy() + [0, 0, 1] == crops[tested & asked]).all()
+    assert (len(set(dataset.cameras[dataset.test.gallery])), dataset.test.camera_filter) == (10, True)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.replace("_c3", "_c12"),
+        lambda name: name if name.startswith(("-1", "0000")) else "1" + name,
+        lambda name: name.replace(".jpg", ".JPEG"),
+        lambda name: name + ".jpg",
+    ],
+)
+def test_market_names_as_other_sets_spell_them(tmp_path, rename):
+    download = write(tmp_path, "market1501")
+    for path in list(download.glob("*/[!.]*.jpg")):
+        path.rename(path.with_name(rename(path.name)))
+    for name in ("market1501", "folder"):
+        dataset = open_dataset(name, download)
+        assert (len(dataset.seen_rows()), len(dataset.test.rows()), dataset.problems) == (60, 13, [])
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_picture_whose_name_does_not_fit_is_reported(tmp_path, name):
+    download = write(tmp_path, name)
+    Image.new("RGB", (4, 8)).save((tmp_path / FILES[name][0]).with_name("odd one.png"))
+    assert "odd one.png" in open_dataset(name, download).summary()
+
+
+def test_joined_sets_keep_their_people_apart_and_test_on_the_first(tmp_path, people, dataset):
+    viper = open_dataset("viper", download := write(tmp_path, "viper"))
+    both = open_dataset("folder", [people, download])
+    assert len(both.names(both.train)) == len(dataset.names(dataset.train)) + len(viper.names(viper.train))
+    assert np.array_equal(both.pictures(both.train[-3:]), viper.pictures(viper.train[-3:]))
+    assert np.array_equal(both.fingerprints[both.test.rows()], dataset.fingerprints[dataset.test.rows()])
+    with pytest.raises(ValueError, match="pass each once"):
+        open_dataset("folder", [people, people])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "spoil"),
+    [
+        (".rgb", lambda data: data[: len(data) // 2] + bytes(len(data) // 2)),
+        (".rgb", lambda data: data[:-1]),
+        (".json", lambda data: data[:99]),
+    ],
+)
+def test_a_damaged_cache_is_decoded_again(tmp_path, monkeypatch, suffix, spoil):
+    monkeypatch.setenv("PPMN_CACHE", str(tmp_path / "cache"))
+    first = np.array(open_dataset("viper", download := write(tmp_path, "viper")).images)
+    (file,) = (tmp_path / "cache").glob(f"*{suffix}")
+    file.write_bytes(spoil(file.read_bytes()))
+    assert np.array_equal(open_dataset("viper", download).images, first)
+    assert not any(path.stat().st_mode & 0o077 for path in (file, file.parent))
+
+
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_wrong_folder_gets_the_layout_and_the_source(tmp_path, name):
-    assert name in DATASETS.split()
     for folder in (tmp_path, tmp_path / "missing"):
         with pytest.raises(ValueError, match=r"Expected .+/.+, from the download of .+ 20\d\d"):
             open_dataset(name, folder)

@@ -1,17 +1,23 @@
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 
 from ppmn_fast.retrieval.export import export_onnx
-from tests.checks import pictures
-from tests.test_models import FAST, built
+from tests.checks import DEFAULT, FAST, built, pictures
 
 
-@pytest.mark.parametrize("config", [{"backbone": "resnet18", **FAST}, {"streams": ["ctm"]}], ids=["fast", "paper"])
+@pytest.mark.parametrize(
+    "config", [DEFAULT, {"streams": "ctm", **FAST}, {"streams": "ctm"}], ids=["default", "light", "paper"]
+)
 def test_onnx_runtime_gives_our_scores_at_any_batch_size(config, tmp_path):
     model = built(**config)
-    encoder, matcher = map(onnxruntime.InferenceSession, export_onnx(model, tmp_path))
+    files = export_onnx(model, tmp_path)
+    assert not any(text in file.read_bytes() for file in files for text in (b"ppmn_fast/", b"site-packages"))
+    (first,) = [node for node in onnx.load(files[0]).graph.node if "images" in node.input]
+    assert first.op_type == "Cast"  # TensorRT takes uint8 only as an input
+    encoder, matcher = map(onnxruntime.InferenceSession, files)
     for a, b in [(pictures(1), pictures(5, 1)), (torch.randint(256, (4, 3, 160, 80), dtype=torch.uint8), pictures(1))]:
         (probe, _, *for_probe), (_, gallery, *for_gallery) = (encoder.run(None, {"images": x.numpy()}) for x in (a, b))
         inputs = dict(
@@ -20,3 +26,17 @@ def test_onnx_runtime_gives_our_scores_at_any_batch_size(config, tmp_path):
             )
         )
         np.testing.assert_allclose(matcher.run(None, inputs)[0], model.score(a, b), atol=2e-4)
+
+
+def test_an_export_that_dies_leaves_the_old_pair(tmp_path, monkeypatch):
+    def write(module, inputs, outputs, path):
+        if path.name == "matcher.onnx":
+            raise KeyboardInterrupt
+        path.write_text("new")
+
+    for name in ("encoder.onnx", "matcher.onnx"):
+        (tmp_path / name).write_text("old")
+    monkeypatch.setattr("ppmn_fast.inference.export._write", write)
+    with pytest.raises(KeyboardInterrupt):
+        export_onnx(built(streams="ctm", **FAST), tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old", "old"]

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from ppmn_fast import PPMN
 from ppmn_fast.training.augmentation import NOISE, distort, shift
-from ppmn_fast.training.fast import hardest_pairs
+from ppmn_fast.training.front import with_frozen_front
+from ppmn_fast.training.losses import hardest_pairs, pair_loss
 from ppmn_fast.training.muon import Muon, orthogonalised
 from tests.checks import pictures
 
@@ -31,20 +32,29 @@ def test_distortions_one_at_a_time():
     assert torch.equal(erased, original[2])
 
 
-@given(count=st.integers(3, 12), rivals=st.integers(2, 5))
-def test_the_chosen_pairs_hold_the_true_ones_and_each_pictures_best_rival(count, rivals):
-    cosines = torch.randn(count, count, generator=torch.Generator().manual_seed(count)).fill_diagonal_(-9)
-    chosen = set(zip(*(x.tolist() for x in hardest_pairs(cosines, rivals))))
-    assert len(chosen) == min(count * (1 + rivals), count**2)
-    for k in range(count):
-        assert {(k, k), (k, cosines[k].argmax().item()), (cosines[:, k].argmax().item(), k)} <= chosen
+@given(people=st.integers(2, 8), rivals=st.integers(1, 5))
+def test_each_picture_is_paired_with_its_partner_and_then_its_likest_strangers(people, rivals):
+    labels, likeness = torch.arange(people).repeat(2), torch.randn(2 * people, 2 * people)
+    probes, gallery = (x.view(2 * people, -1) for x in hardest_pairs(likeness, labels, rivals))
+    for picture, (partner, *strangers) in enumerate(gallery.tolist()):
+        by_likeness = [k for k in likeness[picture].argsort(descending=True).tolist() if labels[k] != labels[picture]]
+        assert (partner, strangers) == ((picture + people) % (2 * people), by_likeness[:rivals])
+        assert (probes[picture] == picture).all()
+
+
+def test_a_stranger_from_a_pictures_own_camera_is_a_rival():
+    labels, apart = torch.tensor([0, 1, 0, 1]), torch.eye(2)[[0, 1, 0, 1]][None]
+    by_camera = torch.eye(2)[[0, 0, 1, 1]][None]
+    partly_by_camera = torch.nn.functional.normalize(torch.cat([apart, by_camera], 2), dim=2)
+    good, bad = (pair_loss(x, x, labels[:, None] != labels, 14, 0) for x in (apart, partly_by_camera))
+    assert good < 0.01 < 0.6 < bad
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [1e-9, 1e3])
 def test_an_update_becomes_nearly_orthogonal(precision, size):
     x = size * torch.logspace(0, -1, 32)[:, None] * torch.randn(2, 32, 300)
-    values = torch.linalg.svdvals(orthogonalised(x.to(precision)).float())
+    values = torch.linalg.svdvals(orthogonalised([x.to(precision)])[0].float())
     assert 0.5 < values.min() < values.max() < 1.3
 
 
@@ -62,7 +72,8 @@ def test_a_step_goes_downhill_by_its_share_and_keeps_the_norm(shape):
 @pytest.mark.parametrize(("stride", "layers"), [(0, set()), (4, {"conv1", "bn1", "layer1"})])
 def test_the_early_layers_of_a_backbone(stride, layers):
     trunk = PPMN("sc", "resnet18", "light", pretrained=False).streams["sc"].trunk
-    early = set(trunk.idle_weights(stride))
+    with_frozen_front(trunk, stride, torch.float32)
+    early = {weight for weight in trunk.parameters() if not weight.requires_grad}
     assert early == {weight for name, weight in trunk.net.named_parameters() if name.split(".")[0] in layers}
 
 
@@ -72,8 +83,11 @@ def test_a_frozen_front_gives_the_same_maps_and_the_rest_learns(backbone):
         PPMN("sc", backbone, "light", pretrained=False, shallow=True).streams["sc"].trunk.eval(),
         pictures(10),
     )
-    keys, maps = list(trunk.state_dict()), trunk.with_frozen_front(4, torch.float32)(images)
+    keys, maps = list(trunk.state_dict()), trunk(images, with_frozen_front(trunk, 4, torch.float32))
     assert (maps - trunk(images)).norm() < 1e-4 * maps.norm()
     maps.sum().backward()
-    assert {weight for weight in trunk.parameters() if weight.grad is None} == set(trunk.idle_weights(4))
+    assert {(weight.grad is None, weight.requires_grad) for weight in trunk.parameters()} == {
+        (True, False),
+        (False, True),
+    }
     assert list(trunk.state_dict()) == keys

@@ -62,6 +62,8 @@ def test_a_spreadsheets_table_gives_the_clean_ones_result(folder, change, encodi
         (",p0001,east", ",,east", "line 4: the person is empty"),
         (",p0001,east", ",Doe, Jo,east", "line 4: more cells"),
         ("0001/east/0", "0001/east/9", "line 4: there is no file"),
+        (",p0001,east", ',"p0001,east', "line 4: a quote is left open"),
+        (",p0001,east", ',p0001,"east', "line 4: a quote is left open"),
     ],
 )
 def test_an_ambiguous_table_names_the_cause(folder, old, new, message):
@@ -71,12 +73,43 @@ def test_an_ambiguous_table_names_the_cause(folder, old, new, message):
 
 @pytest.mark.parametrize(
     ("name", "person", "encoding"),
-    [("\u00e9.jpg", "josé", "cp1252"), ("e\u0301.jpg", "josé", "utf-8"), ("\u00e9.jpg", "王小明", "utf-8")],
+    [
+        ("e\u0301.jpg", "josé", "utf-8"),
+        ("\u00e9.jpg", "王小明", "utf-8"),
+        ("\u00e9.jpg", "иван", "utf-8"),
+        ("\u00e9.jpg", "иван", "utf-16-le"),
+        ("\u00e9.jpg", "иван", "utf-16-be"),
+    ],
 )
 def test_names_past_ascii(tmp_path, name, person, encoding):
     (picture := tmp_path / "\u00e9.jpg").touch()
     (tmp_path / "list.csv").write_text(f"path,person\n{name},{person}\n", encoding)
     assert read_table(tmp_path / "list.csv") == [(picture, person, "")]
+
+
+@pytest.mark.parametrize(("person", "encoding"), [("josé", "cp1252"), ("иван", "cp1251"), ("王小明", "gbk")])
+def test_rows_in_an_older_encoding_are_refused_for_that(tmp_path, person, encoding):
+    (tmp_path / "a.jpg").touch()
+    row = f"a.jpg,{person}\n"
+    (tmp_path / "list.csv").write_bytes(f"path,person\n{row}".encode() + row.encode(encoding))
+    with pytest.raises(ValueError, match="line 3: the encoding is not UTF-8"):
+        read_table(tmp_path / "list.csv")
+
+
+def test_a_flat_folder_of_market_names_gives_the_same_people(folder):
+    expected = open_dataset("folder", folder)
+    flat = folder.with_name("flat")
+    flat.mkdir()
+    for path in folder.rglob("*.png"):
+        shutil.copy(path, flat / f"1{path.parts[-3]}_c{1 + (path.parts[-2] == 'west')}s1_000151_01.png")
+    dataset = open_dataset("folder", flat)
+    assert np.array_equal(dataset.fingerprints, expected.fingerprints)
+    assert (len(set(dataset.people)), dataset.cameras.tolist()) == (12, expected.cameras.tolist())
+
+
+def test_with_no_test_share_everyone_is_used(folder):
+    dataset = open_dataset("folder", folder, test_share=0)
+    assert (len(dataset.names(dataset.seen_rows())), len(dataset.test.rows())) == (12, 0)
 
 
 def test_problems_are_reported_and_their_pictures_left_out(folder):

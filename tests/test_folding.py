@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ppmn_fast.models.folding import folded_network
-from ppmn_fast.nn.layers import adopt_convs
+from ppmn_fast import set_backend
+from ppmn_fast.inference.folding import folded_network
 
 
 class Wired(nn.Module):
@@ -57,14 +57,15 @@ def with_statistics(net):
 @torch.no_grad()
 def test_any_wiring(wiring, backend):
     net, x = with_statistics(Wired(WIRINGS[wiring])), torch.randn(10, 32, 13, 9)
-    adopt_convs(net, backend)
-    torch.testing.assert_close(folded_network(net, torch.float32, backend)(x), net(x), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        set_backend(folded_network(net, torch.float32), backend)(x), net(x), rtol=1e-4, atol=1e-4
+    )
 
 
 @torch.no_grad()
 def test_siblings_and_a_shortcut_leave_one_layer_each():
     for wiring, layers in (("siblings", 2), ("shortcut", 1)):
-        graph = folded_network(Wired(WIRINGS[wiring]), torch.float32, "auto").graph
+        graph = folded_network(Wired(WIRINGS[wiring]), torch.float32).graph
         assert [node.op for node in graph.nodes].count("call_module") == layers
 
 
@@ -72,5 +73,12 @@ def test_siblings_and_a_shortcut_leave_one_layer_each():
 @torch.no_grad()
 def test_timm_networks(name):
     net, x = with_statistics(timm.create_model(name, features_only=True)), torch.randn(2, 3, 64, 32)
-    for ours, plain in zip(folded_network(net, torch.float32, "auto")(x), net(x), strict=True):
+    for ours, plain in zip(folded_network(net, torch.float32)(x), net(x), strict=True):
         assert (ours - plain).norm() < 1e-4 * plain.norm()
+
+
+def test_a_network_that_cannot_be_folded_says_so_and_still_runs():
+    net, x = Wired(lambda m, x: m.wide(x) if x.sum() > 0 else x).eval(), torch.ones(1, 32, 4, 4)
+    with pytest.warns(UserWarning, match="cannot be folded"):
+        folded = folded_network(net, torch.float32)
+    torch.testing.assert_close(folded(x), net(x))

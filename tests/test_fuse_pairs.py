@@ -4,21 +4,21 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppmn_fast.kernels.geometry import Pooling
-from ppmn_fast.ops.backends import kernels_of
-from ppmn_fast.ops.fuse_pairs import FrozenFusion, _kernel, fuse_pairs
+from ppmn_fast.ops.backend import product_kernels
+from ppmn_fast.ops.fuse_pairs import FrozenFusion, Pairing, _kernel, fuse_pairs
 from tests.checks import assert_as_accurate, plain_pool, value_and_grads
 
 # probes, gallery, (channels, height, width), outputs, kernel size, pool
 SAMPLES = {
     "paper": (2, 3, (96, 10, 5), 80, 3, 3),
     "light": (3, 2, (160, 10, 5), 70, 1, 2),
+    "slim": (3, 4, (32, 10, 5), 64, 1, 2),
     "odd_paper": (1, 9, (7, 3, 4), 5, 3, 2),
     "odd_light": (2, 1, (7, 9, 8), 19, 1, 3),
 }
 
 
-def problem(probes, gallery, shape, outputs, size, pool, kernel, dtype=torch.float32, chosen=None):
+def problem(probes, gallery, shape, outputs, size, pool, kernel, dtype=torch.float32, chosen=None, symmetric=False):
     weight = torch.randn(outputs, shape[0], size, size) / (shape[0] * size * size) ** 0.5
     inputs = [
         x.to(kernel.device, dtype)
@@ -28,10 +28,10 @@ def problem(probes, gallery, shape, outputs, size, pool, kernel, dtype=torch.flo
     chosen = chosen and tuple(x.to(kernel.device) for x in chosen)
 
     def ours(a, b, weight, bias):
-        return fuse_pairs(a, b, chosen, weight, bias, pool, backend=kernel.backend, algorithm="spectral")
+        return fuse_pairs(a, b, Pairing(chosen, pool, symmetric), weight, bias, backend=kernel.backend, always=True)
 
     def fused(a, b, weight, bias):
-        return F.conv2d((a[i] + b[j]).relu(), weight, bias, padding="same")
+        return F.conv2d((a[i] - b[j]).abs() if symmetric else (a[i] + b[j]).relu(), weight, bias, padding="same")
 
     def plain(*tensors):
         return plain_pool(fused(*tensors).relu(), pool)
@@ -47,7 +47,9 @@ def problem(probes, gallery, shape, outputs, size, pool, kernel, dtype=torch.flo
 
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_value_and_gradients(kernel, dtype, sample):
-    assert_as_accurate(*problem(*SAMPLES[sample], kernel, dtype), 4 if "paper" in sample else 2)
+    assert_as_accurate(
+        *problem(*SAMPLES[sample], kernel, dtype, symmetric="slim" in sample), 4 if "paper" in sample else 2
+    )
 
 
 @given(
@@ -56,14 +58,16 @@ def test_value_and_gradients(kernel, dtype, sample):
     size=st.sampled_from([1, 3]),
     pool=st.integers(1, 4),
     pairs=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 3)), min_size=1, max_size=10),
+    symmetric=st.booleans(),
 )
-def test_chosen_pairs_of_any_shape(kernel, shape, outputs, size, pool, pairs):
-    assert_as_accurate(*problem(3, 4, shape, outputs, size, pool, kernel, chosen=tuple(torch.tensor(pairs).T)), 4)
+def test_chosen_pairs_of_any_shape(kernel, shape, outputs, size, pool, pairs, symmetric):
+    chosen = tuple(torch.tensor(pairs).T)
+    assert_as_accurate(*problem(3, 4, shape, outputs, size, pool, kernel, chosen=chosen, symmetric=symmetric), 4)
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_many_pairs_in_several_tiles_give_the_same_bits_twice(kernel, monkeypatch, size):
-    monkeypatch.setattr(kernels_of(kernel.backend), "TILE_BYTES", 1 << 21)
+def test_many_pairs_in_several_chunks_give_the_same_bits_twice(kernel, monkeypatch, size):
+    monkeypatch.setattr(product_kernels(kernel.backend, 0), "CHUNK_BYTES", 1 << 21)
     sizes = (13, 11, (16, 10, 5), 256) if kernel.backend == "cpp" else (13, 11, (16, 2, 2), 16)
     ours, plain, inputs, grad = problem(*sizes, size, 2, kernel)
     assert_as_accurate(ours, plain, inputs, grad, 4)
@@ -89,25 +93,34 @@ def test_registration(size):
     a, b, weight, bias = (
         torch.randn(s, requires_grad=True) for s in [(2, 10, 5, 6), (3, 10, 5, 6), (8, 6, size, size), (8,)]
     )
-    arguments = a, b, torch.tensor([0, 1, 1]), torch.tensor([2, 0, 1]), weight, bias, 3, True, "cpp"
-    assert set(torch.library.opcheck(_kernel, arguments).values()) == {"SUCCESS"}
+    arguments = a, b, torch.tensor([0, 1, 1]), torch.tensor([2, 0, 1]), weight, bias, True, 3, False, "cpp", 0
+    assert set(torch.library.opcheck(_kernel.op, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_a_frozen_fusion_keeps_its_weights_and_is_right_for_few_pairs_and_for_many(kernel, size):
+def test_a_frozen_fusion_is_right_for_few_pairs_and_for_many(kernel, size):
     channels = 256 if kernel.backend == "cpp" else 16
     shapes = (4, channels, 10, 5), (3, channels, 10, 5), (channels, channels, size, size), (channels,)
     a, b, weight, bias = (torch.randn(shape, device=kernel.device) for shape in shapes)
-    expected = fuse_pairs(a, b, None, weight.div_(size * channels**0.5), bias, 3, backend="reference")
-    frozen = FrozenFusion(weight, bias, Pooling.of(10, 5, 3), torch.float32, kernel.backend, 10**6)
-    weight.zero_()
-    assert frozen.fused or (kernel.backend, size) == ("triton", 3)
-    torch.testing.assert_close(frozen(a, b, None), expected, rtol=0, atol=2e-5)
-    torch.testing.assert_close(frozen(a[:1], b, None), expected[:3], rtol=0, atol=2e-5)
+    pairing = Pairing(None, 3)
+    expected = fuse_pairs(a, b, pairing, weight.div_(size * channels**0.5), bias, backend="reference")
+    frozen = FrozenFusion(weight, bias, torch.float32)
+    torch.testing.assert_close(frozen(a, b, pairing, kernel.backend), expected, rtol=0, atol=2e-5)
+    torch.testing.assert_close(frozen(a[:1], b, pairing, kernel.backend), expected[:3], rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("size", [1, 3])
+def test_int8_is_within_its_rounding(cpu_kernel, size, symmetric):
+    a, b, bias = torch.randn(4, 36, 10, 5), torch.randn(3, 36, 10, 5), torch.randn(70)
+    weight, pairing = torch.randn(70, 36, size, size) / (6 * size), Pairing(None, 2, symmetric)
+    expected = fuse_pairs(a, b, pairing, weight, bias, backend="reference")
+    error = (FrozenFusion(weight, bias, torch.int8)(a, b, pairing, "cpp") - expected).norm() / expected.norm()
+    assert 1e-5 < error < 0.03
 
 
 @pytest.mark.parametrize(("weight", "bias"), [((8, 5, 1, 1), 8), ((8, 6, 1, 3), 8), ((8, 6, 1, 1), 7)])
 def test_a_layer_of_the_wrong_shape_is_refused(weight, bias):
     a = torch.zeros(2, 6, 4, 4)
     with pytest.raises(ValueError, match="the fusion conv needs"):
-        fuse_pairs(a, a, None, torch.zeros(weight), torch.zeros(bias), 2, backend="cpp")
+        fuse_pairs(a, a, Pairing(None, 2), torch.zeros(weight), torch.zeros(bias), backend="cpp")

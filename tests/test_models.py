@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -11,44 +12,17 @@ from torch import nn
 
 from ppmn_fast import PPMN, last_backends, load
 from ppmn_fast.functional import color_texture_maps
-from ppmn_fast.models import frozen as frozen_module
-from ppmn_fast.training.augmentation import NOISE
-from ppmn_fast.training.fast import Objective
-from ppmn_fast.training.settings import FastSettings
-from tests.checks import pictures, plain_head, same_weights
+from ppmn_fast.inference import scorer
+from tests.checks import DEFAULT, FAST, assert_near, built, pictures, plain_head, same_weights
 
-FAST = {
-    "head": "light",
-    "norm": True,
-    "tied": True,
-    "embedding": True,
-    "shallow": True,
-    "mirror": True,
-    "refined": True,
-}
 TRAINING_OPS = "color_texture_maps", "pyramid_conv2d", "norm_pool", "fuse_pairs"
 CONFIGS = {
     "ctm-paper": {"streams": "ctm"},
     "googlenet-light": {"streams": ["sc"], "head": "light", "norm": True},
     "both-tied": {"backbone": "resnet18", **FAST, "mirror": False, "refined": False},
-    "both-fast": {"backbone": "resnet18", **FAST},
+    "both-light": {"backbone": "resnet18", **FAST},
+    "default": DEFAULT,
 }
-
-
-def built(**config):
-    """Batch norm gets statistics and gains of its own, so that a wrong fold shows."""
-    torch.manual_seed(0)
-    model = PPMN(pretrained=False, **config)
-    for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)):
-        norm.momentum = 1.0
-        nn.init.uniform_(norm.weight, 0.5, 1.5)
-        nn.init.uniform_(norm.bias, -0.2, 0.2)
-    with torch.no_grad():
-        model(pictures(8, 5), pictures(8, 6))
-        if model.embedding:
-            model.embedding([stream.trunk(pictures(8, 5)) for stream in model.each_stream()])
-            model.score_weights.copy_(torch.tensor([0.5, 7, -1]))
-    return model.eval()
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
@@ -59,10 +33,6 @@ def model(request):
 @pytest.fixture
 def small():
     return built(streams=["ctm"], **FAST)
-
-
-def assert_near(ours, expected, tolerance=2e-3):
-    torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance * expected.std().item())
 
 
 @torch.no_grad()
@@ -101,24 +71,19 @@ def test_every_way_of_scoring_gives_forwards_logit(model):
 @torch.no_grad()
 def test_training_scores_the_same_pairs_as_forward(model):
     images, i, j = pictures(5), torch.tensor([1, 0, 1]), torch.tensor([2, 2, 0])
-    maps, expected = [stream.trunk(images) for stream in model.each_stream()], model(images[i], images[2 + j])
-    assert_near(model.match(maps, 2, (i, j)), expected)
-    assert_near(model.match(maps, 2)[3 * i + j], expected)
-
-
-def test_a_training_step_reads_no_value():
-    """On a GPU that would wait, and the step could not be a CUDA graph. The meta device has no values to read."""
-    model = PPMN(backbone="resnet18", pretrained=False, **FAST)
-    with torch.device("meta"):
-        objective = Objective(model.to("meta"), nn.Linear(512, 20), FastSettings(), torch.float32, matching=True)
-        objective(torch.empty(32, 3, 160, 80, dtype=torch.uint8), torch.empty(32, NOISE), torch.arange(16)).backward()
-    assert all(weight.grad is not None for weight in model.parameters() if weight.requires_grad)
+    maps, expected = (
+        [stream.trunk(images) for stream in model.each_stream()],
+        model(images[i], images[2 + j]).diff()[:, 0],
+    )
+    probes, gallery = model.project(maps, [0, 1])
+    assert_near(model.match(probes, gallery, (i, 2 + j)), expected)
+    assert_near(model.match(probes, gallery)[5 * i + 2 + j], expected)
 
 
 @torch.no_grad()
 def test_the_score_is_the_weighted_sum(small):
     a, b = pictures(4), pictures(3, 1)
-    units = [F.normalize(small.embedding([small.streams["ctm"].trunk(x)])) for x in (a, b)]
+    units = [F.normalize(small.embedding(small.maps(x))[:, 0]) for x in (a, b)]
     assert_near(small.score(a, b, "embedding"), units[0] @ units[1].T)
     assert_near(small.score(a, b), 0.5 * small.score(a, b, "matcher") + 7 * units[0] @ units[1].T - 1)
 
@@ -127,8 +92,8 @@ def test_the_score_is_the_weighted_sum(small):
 def test_each_stream_has_an_equal_say_in_the_cosine():
     model, a = built(backbone="resnet18", **FAST), pictures(4)
     maps = [stream.trunk(a) for stream in model.each_stream()]
-    halves = model.embedding(maps).chunk(2, 1)
-    assert torch.equal(model.embedding([maps[0], 2 * maps[1]]).chunk(2, 1)[0], halves[0])
+    halves = model.embedding(maps).unbind(1)
+    assert torch.equal(model.embedding([maps[0], 2 * maps[1]])[:, 0], halves[0])
     assert_near(model.score(a, a, "embedding"), sum(F.normalize(x) @ F.normalize(x).T for x in halves) / 2)
 
 
@@ -153,11 +118,11 @@ def test_autocast_sets_the_precision_of_scoring(small):
     assert_near(small.score(encoding, b), small.score(a, b), 0.1)
 
 
-def test_tiles_do_not_change_the_scores(small, monkeypatch):
+def test_cutting_a_job_into_parts_does_not_change_the_scores(small, monkeypatch):
     a, b = pictures(9), pictures(70, 1)
     expected, i, j = small.score(a, b), torch.randint(9, (200,)), torch.randint(70, (200,))
-    monkeypatch.setattr(frozen_module, "ENCODING_BYTES", 8 * 102_400)
-    monkeypatch.setattr(frozen_module, "TILE_BYTES", 5 * 15_360)
+    monkeypatch.setattr(scorer, "ENCODING_BYTES", 8 * 102_400)
+    monkeypatch.setattr(scorer, "PAIR_BYTES", 40 * 102_400)
     assert_near(small.score(a, b), expected)
     assert_near(small.score_pairs(a, small.encode(b).map(torch.Tensor.contiguous), i, j), expected[i, j])
     assert small.score(a[:0], b).shape == (0, 70)
@@ -165,12 +130,14 @@ def test_tiles_do_not_change_the_scores(small, monkeypatch):
     assert small.score_pairs(a, b, [], []).shape == (0,)
 
 
-@pytest.mark.parametrize("folded_from", [1, 100])
-def test_scoring_a_model_in_training_changes_nothing(small, monkeypatch, folded_from):
-    monkeypatch.setattr(frozen_module, "FOLDED_FROM", folded_from)
+@pytest.mark.parametrize("frozen_from", [1, 100])
+def test_threads_that_score_a_model_in_training_change_nothing(small, monkeypatch, frozen_from):
+    monkeypatch.setattr("ppmn_fast.inference.model.FROZEN_FROM_PICTURES", frozen_from)
     expected = small.score(pictures(2), pictures(3))
     before = {key: x.clone() for key, x in small.train().state_dict().items()}
-    assert torch.equal(small.score(pictures(2), pictures(3)), expected)
+    with ThreadPoolExecutor(4) as pool:
+        for scores in pool.map(lambda _: small.score(pictures(2), pictures(3)), range(12)):
+            assert torch.equal(scores, expected)
     assert all(module.training for module in small.modules())
     torch.testing.assert_close(small.state_dict(), before)
 
@@ -215,7 +182,12 @@ def test_save_and_load(model, tmp_path):
     ("spoil", "message"),
     [
         (lambda tensors, header: tensors.pop("classifier.out.bias"), "Missing key"),
-        (lambda tensors, header: header.update(format_version=3), "format 3"),
+        (lambda tensors, header: header.update(format_version=4), "format 4"),
+        (lambda tensors, header: tensors["score_weights"].fill_(torch.nan), "holds NaN"),
+        (
+            lambda tensors, header: header["config"].update(streams=["sc"], backbone="convnext_xxlarge"),
+            "far too few for the backbone",
+        ),
         (lambda tensors, header: header.pop("kind"), "not a ppmn_fast model"),
         (
             lambda tensors, header: header["config"].update(streams=["sc"], backbone="hf-hub:someone/net"),
@@ -248,9 +220,8 @@ def test_googlenet_takes_its_download(monkeypatch):
     assert all(torch.equal(x, made_up.state_dict()[key]) for key, x in trunk.net.state_dict().items())
     assert trunk.net.inception5b.branch2[1].conv.dilation == (2, 2)
     assert trunk(pictures(1)).shape == (1, 1024, 10, 5)
-    assert trunk.inputs(torch.tensor([0, 255]).expand(1, 3, 1, 2), torch.float32)[0, 0].tolist() == [
-        pytest.approx([-1, 1])
-    ]
+    black_and_white = torch.tensor([0, 255], dtype=torch.uint8).expand(1, 3, 1, 2)
+    assert trunk.inputs(black_and_white, torch.float32)[0, 0, 0].tolist() == pytest.approx([-1, 1])
 
 
 def test_a_failed_download_is_an_error(monkeypatch):
@@ -262,16 +233,39 @@ def test_a_failed_download_is_an_error(monkeypatch):
         PPMN()
 
 
-@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3_small_050", "convnext_atto", "vit_tiny_patch16_224"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "convnext_atto", "xception41", "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"]
+)
+@pytest.mark.filterwarnings("ignore:this backbone cannot be folded")
 def test_timm_backbones_from_a_file(name, tmp_path):
-    size = {"img_size": (160, 80)} if "vit" in name else {}
-    state = timm.create_model(name, **size).state_dict()
+    state = timm.create_model(name).state_dict()
     safetensors.torch.save_file(state, tmp_path / "net.safetensors")
     model = PPMN(["sc"], name, "light", tmp_path / "net.safetensors").eval()
-    assert any(torch.equal(next(model.streams["sc"].trunk.parameters()), x) for x in state.values())
+    first = next(x for x in model.streams["sc"].trunk.parameters() if x.dim() == 4)
+    assert any(torch.equal(first, x) for x in state.values())
     assert_near(model.freeze().encode(pictures(2)).probe[0], model.encode(pictures(2)).probe[0])
-    with pytest.raises(ValueError, match="not for this backbone"):
+    with pytest.raises(ValueError, match="does not hold a state_dict for googlenet"):
         PPMN(["sc"], "googlenet", "light", tmp_path / "net.safetensors")
+
+
+def test_weights_as_a_training_script_saves_them(tmp_path):
+    state = timm.create_model("resnet10t").state_dict()
+    torch.save({"epoch": 3, "state_dict": {f"module.{key}": x for key, x in state.items()}}, tmp_path / "net.pth")
+    trunk = PPMN("sc", "resnet10t", "light", tmp_path / "net.pth").streams["sc"].trunk
+    assert torch.equal(trunk.net.layer2[0].conv1.weight, state["layer2.0.conv1.weight"])
+    with pytest.raises(ValueError, match="does not hold a state_dict for resnet18"):
+        PPMN("sc", "resnet18", "light", tmp_path / "net.pth")
+    with pytest.raises(ValueError, match="no weights with the tag 'tv_in1'"):
+        PPMN("sc", "resnet18.tv_in1", "light")
+
+
+def test_a_stem_that_pytorch_would_corrupt_the_heap_on_learns():
+    trunk = PPMN("sc", "repvgg_a0", "light", pretrained=False, shallow=True).streams["sc"].trunk
+    trunk.to(memory_format=torch.channels_last)(pictures(4)).square().sum().backward()
+    (stem,) = [conv for conv in trunk.modules() if isinstance(conv, nn.Conv2d) and conv.weight.shape[1:] == (3, 1, 1)]
+    x = torch.randn(2, 3, 9, 8)
+    torch.testing.assert_close(stem(x), F.conv2d(x, stem.weight, stride=2))
+    assert type(stem) is not nn.Conv2d and stem.weight.grad.any()
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_norm_of_the_wrong_width_is_refused():
 
 def test_it_is_a_proper_operator():
     x, gain, shift = (torch.randn(shape, requires_grad=True) for shape in ((2, 6, 4, 8), 8, 8))
-    torch.library.opcheck(torch.ops.ppmn_fast.norm_pool, (x, gain, shift, 1e-5, 3, "cpp"))
+    torch.library.opcheck(torch.ops.ppmn_fast.norm_pool, (x, gain, shift, 1e-5, 3))
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x.movedim(3, 1), gain, shift), plain(x.movedim(3, 1), gain, shift))
     (grad,) = torch.autograd.grad(ours(x.movedim(3, 1), gain, shift).square().sum(), x, create_graph=True)

@@ -7,8 +7,8 @@ from torch import nn
 
 from ppmn_fast import PyramidConv2d, last_backends
 from ppmn_fast.functional import pyramid_conv2d
-from ppmn_fast.ops import spectral
-from ppmn_fast.ops.backends import kernels_of
+from ppmn_fast.ops import policy
+from ppmn_fast.ops.backend import product_kernels
 from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, _kernel, convolve
 from tests.checks import assert_as_accurate, plain_pyramid, value_and_grads
 
@@ -61,12 +61,12 @@ def test_any_shape(kernel, shape, branches, algorithm, half):
 
 
 @given(
-    shape=st.tuples(st.integers(1, 9), st.integers(32, 140), st.integers(7, 22), st.integers(7, 13)),
-    branches=st.lists(st.tuples(st.integers(32, 70), st.integers(1, 2)), min_size=1, max_size=3),
+    shape=st.tuples(st.integers(1, 5), st.integers(32, 140), st.integers(1, 22), st.integers(1, 13)),
+    branches=st.lists(st.tuples(st.integers(32, 70), st.integers(1, 4)), min_size=1, max_size=2),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_tiles_on_any_shape(cpu_kernel, shape, branches, monkeypatch):
-    monkeypatch.setattr("ppmn_fast._C.winograd.pays", lambda branch, *_: branch.rate == 1)
-    assert_as_accurate(*problem(shape, *zip(*branches), 3, 1, cpu_kernel), 4)
+def test_tiles_on_any_shape(cpu_kernel, shape, branches, dtype):
+    assert_as_accurate(*problem(shape, *zip(*branches), 3, 1, cpu_kernel, dtype, "tiles"), 4)
 
 
 def test_a_large_map_takes_tiles_with_the_same_bits_at_any_thread_count(cpu_kernel, monkeypatch):
@@ -74,15 +74,8 @@ def test_a_large_map_takes_tiles_with_the_same_bits_at_any_thread_count(cpu_kern
     ours, plain, inputs, grad = problem((9, 64, 40, 20), (80,), (1,), 3, 1, cpu_kernel)
     assert_as_accurate(ours, plain, inputs, grad, 4)
     first = value_and_grads(ours, inputs, grad)
-    monkeypatch.setattr("ppmn_fast._C.winograd.threads", lambda: 5)
+    monkeypatch.setattr("ppmn_fast._C.library.threads", lambda: 5)
     assert all(map(torch.equal, first, value_and_grads(ours, inputs, grad)))
-
-
-@pytest.mark.parametrize(("rates", "backend"), [((1,), "cpp"), ((1, 2), "reference")])
-def test_auto_takes_a_large_map_only_if_every_branch_tiles(rates, backend, monkeypatch):
-    monkeypatch.setattr("ppmn_fast.ops.backends._usable_by_auto", lambda *_: True)
-    PyramidConv2d(64, [64] * len(rates), rates)(torch.randn(2, 64, 64, 64))
-    assert last_backends()["pyramid_conv2d"] == backend
 
 
 def test_weights_transformed_ahead_as_for_a_large_batch(cpu_kernel, dtype, monkeypatch):
@@ -98,20 +91,34 @@ def test_a_frozen_layer_with_any_stride(cpu_kernel, shape, layer):
     width, size, rate, stride = layer
     x, weight = torch.randn(shape), torch.randn(width, shape[1], size, size) / (size * shape[1] ** 0.5)
     expected = F.conv2d(x, weight, None, stride, rate * (size // 2), rate)
-    ours = FrozenPyramid([weight], [None], [rate], False, torch.float32, "cpp", stride)(x)
+    ours = FrozenPyramid([weight], [None], [rate], torch.float32, stride)(x, None, False, "cpp")
     torch.testing.assert_close(ours, expected, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("form", ["direct", "spectral", "tiled"])
-def test_a_frozen_pyramid_adds_a_shortcut_before_relu(kernel, dtype, form, monkeypatch):
-    monkeypatch.setattr(spectral, "pays", lambda *_: form == "spectral")
-    monkeypatch.setattr(
-        "ppmn_fast._C.winograd.pays", lambda b, _, kind, *__: (form, b.rate, kind) == ("tiled", 1, torch.float32)
-    )
+@given(
+    shape=st.tuples(st.integers(1, 5), st.sampled_from([3, 20, 64, 70]), st.integers(1, 21), st.integers(1, 11)),
+    layer=st.tuples(st.integers(8, 70), st.sampled_from([1, 3, 7]), st.integers(1, 2), st.integers(1, 2)),
+)
+def test_int8_is_within_its_rounding_and_no_picture_depends_on_its_batch(cpu_kernel, shape, layer):
+    width, size, rate, stride = layer
+    x, weight = torch.randn(shape), torch.randn(width, shape[1], size, size)
+    x[0] *= 1000
+    expected = F.conv2d(x, weight, None, stride, rate * (size // 2), rate)
+    frozen = FrozenPyramid([weight], [None], [rate], torch.int8, stride)
+    ours = frozen(x, None, False, "cpp")
+    assert ((ours - expected).flatten(1).norm(dim=1) < 0.08 * expected.flatten(1).norm(dim=1)).all()
+    assert torch.equal(frozen(x[-1:], None, False, "cpp"), ours[-1:])
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "spectral", "tiles"])
+def test_a_frozen_pyramid_adds_a_shortcut_before_relu(kernel, dtype, algorithm, monkeypatch):
+    if (kernel.backend, algorithm) == ("triton", "tiles"):
+        pytest.skip("only the CPU has tiles")
+    monkeypatch.setattr(policy, "algorithm_for", lambda *_: algorithm)
     _, plain, (x, *weights, first, second), addend = problem((3, 20, 10, 5), (24, 70), (2, 1), 3, 1, kernel, dtype)
     addend, kept = addend.to(x), addend.to(x, copy=True)
     expected = (plain(*(t.double() for t in (x, *weights, first, second))) + addend).relu()
-    ours = FrozenPyramid(weights, [first, second], (2, 1), True, dtype, kernel.backend)(x, addend)
+    ours = FrozenPyramid(weights, [first, second], (2, 1), dtype, 1)(x, addend, True, kernel.backend)
     assert (ours - expected).norm() < max(2 * torch.finfo(dtype).eps, 2e-6) * expected.norm()
     assert torch.equal(addend, kept)
 
@@ -122,10 +129,11 @@ def test_subnormal_numbers_count_as_zero_only_inside_the_kernels(cpu_kernel):
     assert (tiny + tiny).all()
 
 
-def test_mixed_forms_in_several_tiles(kernel, monkeypatch):
-    monkeypatch.setattr(spectral, "pays", lambda kernels, branch, *_: branch.rate != 2)
-    monkeypatch.setattr(kernels_of(kernel.backend), "TILE_BYTES", 1 << 17)
-    assert_as_accurate(*problem((7, 16, 10, 5), (32, 16, 16), (1, 2, 3), 3, 2, kernel), 4)
+def test_mixed_algorithms_in_several_chunks(kernel, monkeypatch):
+    by_rate = {1: "spectral", 2: "direct", 3: "tiles" if kernel.backend == "cpp" else "spectral"}
+    monkeypatch.setattr(policy, "algorithm_for", lambda backend, branch, *_: by_rate[branch.rate])
+    monkeypatch.setattr(product_kernels(kernel.backend, 0), "CHUNK_BYTES", 1 << 17)
+    assert_as_accurate(*problem((7, 32, 10, 5), (32, 16, 16), (1, 2, 3), 3, 1, kernel), 4)
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "transposed", "sliced"])
@@ -170,8 +178,8 @@ def test_registration(sample):
     (images, channels, height, width), widths, rates, size, sources = SAMPLES[sample]
     maps = [torch.randn(images, height, width, channels, requires_grad=True) for _ in range(sources)]
     weights = [torch.randn(n, sources * channels, size, size, requires_grad=True) for n in widths]
-    arguments = maps, weights, torch.randn(sum(widths), requires_grad=True), list(rates), True, "cpp", "auto"
-    assert set(torch.library.opcheck(_kernel, arguments).values()) == {"SUCCESS"}
+    arguments = maps, weights, torch.randn(sum(widths), requires_grad=True), list(rates), True, "cpp", "auto", 0
+    assert set(torch.library.opcheck(_kernel.op, arguments).values()) == {"SUCCESS"}
 
 
 def test_takes_over_convs_and_keeps_their_memory_format(kernel):

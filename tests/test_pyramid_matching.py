@@ -69,6 +69,12 @@ def test_unit_compares_the_directions_of_one_projection():
         small_head("light", "cpp", unit=True)
 
 
+def test_a_symmetric_head_does_not_care_for_a_pairs_order(kernel):
+    head = small_head("light", kernel.backend, kernel.device, tied=True, unit=True, symmetric=True)
+    a, b = maps(2, kernel.device, (3, 2)), maps(3, kernel.device, (3, 2))
+    torch.testing.assert_close(head.all_pairs(a, b), head.all_pairs(b, a).transpose(0, 1))
+
+
 @pytest.mark.parametrize("kind", HEADS)
 def test_empty_batches(kernel, kind):
     head, a = small_head(kind, kernel.backend, kernel.device), maps(2, kernel.device, (3, 2))

@@ -1,8 +1,10 @@
 import dataclasses
+import itertools
 import json
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from ppmn_fast.training.folder import RunFolder
 from ppmn_fast.training.paper import PaperRecipe
 from ppmn_fast.training.sampling import Sampler
 from ppmn_fast.training.settings import FastSettings, PaperSettings
-from ppmn_fast.training.validation import fit_log_odds, fit_mixture
+from ppmn_fast.training.validation import ranking_of
 from tests.checks import python, same_weights
 
 GPUS = torch.cuda.device_count()
@@ -80,7 +82,9 @@ def test_the_papers_stages_resume_as_an_unbroken_run(dataset, tmp_path, monkeypa
 
 def test_mining_keeps_the_best_scored_strangers(run, dataset):
     model = load(run)
-    recipe = PaperRecipe(model, dataset, PaperSettings("paper", steps=1, ctm_pairs=3, hard_negatives=5), torch.float32)
+    recipe = PaperRecipe(
+        model, dataset, PaperSettings(recipe="paper", steps=1, ctm_pairs=3, hard_negatives=5), torch.float32
+    )
     next(stage for stage in recipe.stages() if stage.name == "ctm-mining").step(0, None)
     (anchor, *mined), sampler = recipe.extras.ctm_mined[0].tolist(), recipe.sampler
     scores = model.score(dataset.pictures(sampler.rows[[anchor]]), dataset.pictures(sampler.rows))[0]
@@ -155,6 +159,7 @@ def test_seen_people_are_refused_through_init_and_after_renaming(run, people, da
         train(other_split, tmp_path / "never", init=run)
     assert evaluate(tuned, others)["queries"] == 2
     assert evaluate(tuned, dataset)["queries"] == 24
+    assert RunFolder(tmp_path / "tuned").read_log()[0]["stage"] == "start"
 
 
 @pytest.mark.parametrize(
@@ -163,7 +168,7 @@ def test_seen_people_are_refused_through_init_and_after_renaming(run, people, da
         ({"steps": 0}, "at least 1"),
         ({"momentum": 0.5}, "no setting momentum"),
         ({"matcher_share": 2}, "at most 1"),
-        ({"rates": "1,2"}, "rate for each"),
+        ({"rates": "1,2"}, "three positive integers"),
         ({"learning_rate": float("nan")}, "at least 0"),
     ],
 )
@@ -189,23 +194,9 @@ def test_partners_are_the_same_person_from_another_view(dataset, cameras):
         assert (flat[a] != flat[b], a != b) == (len(set(own)) > 1, len(own) > 1)
 
 
-def test_the_fit_recovers_known_log_odds():
-    same = torch.rand(200, 200) < 0.1
-    scores = 3 * torch.randn(200, 200) + 6 * same  # so the log-odds are 2x / 3 - 2
-    assert fit_log_odds(scores, same).tolist() == pytest.approx([2 / 3, -2], abs=0.1)
-
-
-@pytest.mark.parametrize(("signals", "ratio"), [((1.0, 3.0), 3), ((2.0, 2.0), 1), ((3.0, 1.0), 1 / 3)])
-def test_the_mixture_weighs_each_score_by_its_worth_in_any_units(signals, ratio):
-    same = torch.eye(500, dtype=torch.bool)
-    parts = torch.randn(2, 500, 500) + same * torch.tensor(signals)[:, None, None]
-    first, second = fit_mixture(parts * torch.tensor([10.0, 1])[:, None, None], same).tolist()
-    assert second / (10 * first) == pytest.approx(ratio, rel=0.3)
-
-
 def test_the_matchers_stage_resumes_as_an_unbroken_run(dataset, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        stop_after(patch, 4)
+        stop_after(patch, 3)
         train(dataset, tmp_path / "broken", checkpoint_seconds=0, **QUICK)
     assert RunFolder(tmp_path / "broken").read_checkpoint("auto")[:2] == (1, 1)
     resumed = train(dataset, tmp_path / "broken", resume=True, device="cpu")
@@ -213,7 +204,7 @@ def test_the_matchers_stage_resumes_as_an_unbroken_run(dataset, tmp_path, monkey
 
 
 def test_with_no_identity_loss_the_matcher_has_every_step(dataset, tmp_path):
-    train(dataset, tmp_path, **QUICK, identity_weight=0)
+    assert train(dataset, tmp_path, **QUICK, identity_weight=0).embedding is None
     assert [entry["stage"] for entry in RunFolder(tmp_path).read_log() if "loss" in entry] == ["matcher"] * 6
 
 
@@ -245,6 +236,31 @@ def test_a_cuda_graph_gives_the_losses_of_plain_steps(dataset, tmp_path, monkeyp
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
 
 
+def test_a_run_fits_its_steps_to_its_minutes_and_stores_them(dataset, tmp_path, monkeypatch):
+    seconds = itertools.count()  # a step takes one
+    monkeypatch.setattr("ppmn_fast.training.timing.time", SimpleNamespace(monotonic=lambda: next(seconds)))
+    monkeypatch.setattr("ppmn_fast.training.run.time", SimpleNamespace(monotonic=lambda: 0))
+    train(dataset, tmp_path, **QUICK | {"steps": None}, minutes=0.4)
+    assert RunFolder(tmp_path).read_settings()["settings"]["steps"] == 9  # of the 10 seconds that its timing leaves
+
+
+def test_a_rank_left_in_the_environment_is_a_single_process(dataset, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    train(dataset, tmp_path, **QUICK | {"steps": 1})
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_validation_keeps_every_persons_cameras(dataset):
+    people, cameras = np.repeat(np.arange(3), 10), np.tile([0] * 8 + [1, 2], 3)
+    everyone = dataset.validation._replace(probes=np.arange(30), gallery=np.arange(0))
+    rows = ranking_of(dataclasses.replace(dataset, people=people, cameras=cameras, validation=everyone), 4).probes
+    assert (people[rows].tolist(), cameras[rows].tolist()) == ([0] * 4 + [1] * 4 + [2] * 4, [0, 1, 2, 0] * 3)
+
+
 def test_settings_are_stored_whole(run):
     stored = json.loads((run / "settings.json").read_text())
-    assert {key for key, value in stored["settings"].items() if value is None} == {"init", "backbone_weights"}
+    assert {key for key, value in stored["settings"].items() if value is None} == {
+        "init",
+        "backbone_weights",
+        "minutes",
+    }

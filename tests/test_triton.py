@@ -1,35 +1,68 @@
-"""The Triton kernels with no GPU: run in the interpreter, and compiled for Ampere and Hopper."""
+"""The Triton kernels with no GPU: run in the interpreter, and compiled for each generation of card."""
 
 import os
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from ppmn_fast.kernels.geometry import Pairs, Pooling
-from ppmn_fast.ops.backends import kernels_of
-from ppmn_fast.ops.convolution import Convolution
-from ppmn_fast.ops.fusion import Fusion
-from tests.checks import python
+from ppmn_fast import PPMN
+from ppmn_fast.ops import chooser, fuse_pairs, policy, pyramid_conv2d
+from ppmn_fast.ops.dispatch import Route
+from ppmn_fast.training.augmentation import NOISE
+from ppmn_fast.training.fast import Identities, Objective
+from ppmn_fast.training.settings import FastSettings
+from tests.checks import DEFAULT, FAST, python
+from tests.hazards import hazards
 
 triton = pytest.importorskip("triton")
 SMALLEST_SHARED_MEMORY = 99 << 10  # of any card since Ampere
+ROUTES = chooser.triton_routes(spectral=True)
 
 
-def test_kernels_pass_their_tests_in_the_interpreter():
-    def run(name):
-        environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
-        return python("-m", "pytest", "-q", "-x", "-k", "triton", f"tests/test_{name}.py", env=environment)
-
-    with ThreadPoolExecutor() as pool:
-        for result in pool.map(run, ["pyramid_conv2d", "fuse_pairs", "pyramid_matching"]):
-            assert result.returncode == 0, result.stdout[-4000:]
+@pytest.mark.parametrize("name", ["pyramid_conv2d", "fuse_pairs", "pyramid_matching"])
+def test_kernels_pass_their_tests_in_the_interpreter(name):
+    environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    result = python("-m", "pytest", "-q", "-x", "-k", "triton", f"tests/test_{name}.py", env=environment)
+    assert result.returncode == 0, result.stdout[-4000:]
 
 
-def launches(monkeypatch, dtype, images):
-    """Every launch that the two heads make, forward and backward, as sources that Triton can compile."""
+HAZARD = """
+.L_x_1:
+    /*0010*/ LDSM.16.M88.4 R8, [R2] ;
+    /*0020*/ HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0 ;
+    /*0030*/ WARPGROUP.DEPBAR.LE gsb0, 0x1 ;
+    /*0040*/ @P0 BRA `(.L_x_1) ;
+"""
+
+
+def test_the_search_for_hazards_finds_one():
+    assert hazards(HAZARD) == ["LDSM.16.M88.4 R8, [R2]"]
+    assert hazards(HAZARD.replace("0x1 ", "0x0 ")) == []
+
+
+def default_work(dtype, people, options=DEFAULT):
+    """A step of training, then a search, on tensors that hold no values."""
+    model, images = PPMN(**options, pretrained=False).to("meta", dtype), torch.empty(2 * people, 3, 160, 80).byte()
+    objective = Objective(model, Identities(people).to("meta"), FastSettings(), dtype, matching=True)
+    with torch.device("meta"):
+        objective(images.to("meta"), torch.empty(2 * people, NOISE), torch.arange(people)).backward()
+    with torch.no_grad():
+        model.eval().match(*model.project(model.maps(images.to("meta")), [0, 1]))
+
+
+def other_heads(dtype, people):
+    for options in ({"streams": "ctm", **FAST}, {"streams": "ctm"}):
+        model, images = PPMN(**options).to("meta", dtype), torch.empty(people, 3, 160, 80, device="meta").byte()
+        model(images, images).sum().backward()
+
+
+def launches(monkeypatch, work, dtype, route, people=32):
+    """Every launch that some work makes if the chooser picks this route, as sources that Triton can compile."""
     found = {}
 
     def note(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3, **constants):
@@ -44,50 +77,66 @@ def launches(monkeypatch, dtype, images):
         source = triton.compiler.ASTSource(kernel, types, constants, hints)
         found[source.hash()] = source, {"num_warps": num_warps, "num_stages": num_stages}
 
-    def tensor(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
+    def choose(op, backend, device, dtype, objection=None):
+        return Route("reference" if objection else "triton")
 
-    monkeypatch.setattr(triton.runtime.jit.JITFunction, "run", note)
-    kernels, maps = kernels_of("triton"), tensor(images, 10, 5, 1024)
-    for algorithm, rates in [("direct", (1, 2, 3)), ("spectral", (1, 2))][: 1 + (dtype != torch.float32)]:
-        pyramid = Convolution(kernels, [tensor(256, 2048, 3, 3) for _ in rates], rates, dtype, algorithm)
-        out = pyramid.forward([maps, maps], tensor(pyramid.outputs, dtype=torch.float32), True)
-        pyramid.forward([maps, maps], None, True, addend=out)
-        pyramid.backward(
-            out, [maps, maps], tensor(images, 10, 5, 2048), tensor(pyramid.outputs, 9, 2048, dtype=torch.float32)
-        )
-    pairs = Pairs(maps.flatten(1, 2), maps.flatten(1, 2), *[tensor(images, dtype=torch.int64)] * 2)
-    for size, pool in [(1, 2), (3, 3)][: 1 + (dtype != torch.float32)]:
-        fusion = Fusion(kernels, tensor(256, 1024, size, size), Pooling.of(10, 5, pool), dtype, images)
-        out = fusion.forward(pairs, tensor(256, dtype=torch.float32), None)
-        winners = tensor(*out.shape, dtype=torch.uint8)
-        fusion.backward(pairs, fusion.forward(pairs, tensor(256, dtype=torch.float32), winners), winners)
+    def against_convolution(x, weights, rates):
+        return against(SimpleNamespace(shape=x.shape, is_cuda=True), weights, rates)
+
+    against = policy.against_convolution
+    with monkeypatch.context() as patch:
+        patch.setattr(triton.runtime.jit.JITFunction, "run", note)
+        patch.setattr(policy, "against_convolution", against_convolution)
+        patch.setattr(chooser, "measured", lambda problem, routes: route if route in routes else routes[0])
+        patch.setattr("ppmn_fast.training.fast.with_frozen_front", lambda *_: None)
+        patch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+        for op in (pyramid_conv2d, fuse_pairs):
+            patch.setattr(op, "choose", choose)
+        work(dtype, people)
     return found
 
 
 def test_a_new_batch_size_compiles_nothing(monkeypatch):
-    assert launches(monkeypatch, torch.bfloat16, 1).keys() == launches(monkeypatch, torch.bfloat16, 70_001).keys()
+    few, many = (launches(monkeypatch, default_work, torch.bfloat16, ROUTES[0], people) for people in (2, 71))
+    assert few.keys() == many.keys()
 
 
-@pytest.mark.parametrize(
-    ("architecture", "kind"), [(80, "bfloat16"), (90, "bfloat16"), (80, "float32"), (90, "float32")]
-)
-def test_compiles_for_tensor_cores_without_spills(monkeypatch, tmp_path, architecture, kind):
-    unfit = []
-    target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
-    for source, options in launches(monkeypatch, getattr(torch, kind), 100).values():
-        compiled = triton.compile(source, target, options)
-        (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-        report = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"], text=True
-        )
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
-        product = next((name for name in ("wgmma", "mma.sync") if name in compiled.asm["ptx"]), None)
-        print(f"{source.name}: {registers} registers, {stack} B stack, {compiled.metadata.shared} B shared, {product}")
-        if (
-            compiled.metadata.shared > SMALLEST_SHARED_MEMORY
-            or stack
-            or not (product or source.name == "_add_pair_grads")
-        ):
-            unfit.append(source.name)
-    assert not unfit
+def flaws(source, options, architecture, folder):
+    compiled = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", architecture, 32), options)
+    (cubin := folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    tools = triton.knobs.nvidia
+    report = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin], text=True)
+    if int(re.search(r"STACK:(\d+)", report)[1]):
+        yield "it spills registers"
+    if compiled.metadata.shared > SMALLEST_SHARED_MEMORY:
+        yield f"it takes {compiled.metadata.shared} bytes of shared memory"
+    if "tt.dot" in compiled.asm["ttir"] and not re.search(r"wgmma|mma\.sync", compiled.asm["ptx"]):
+        yield "it does without tensor cores"
+    if architecture == 90:
+        yield from hazards(subprocess.check_output([tools.nvdisasm.path, "-c", cubin], text=True))
+
+
+def builds():
+    """CI compiles all that the default model can launch on Hopper, and samples the rest. PPMN_ALL_BUILDS=1 does all."""
+    for work, architecture, dtype, route in product(
+        (default_work, other_heads), (80, 89, 90, 120), (torch.bfloat16, torch.float32), ROUTES
+    ):
+        is_default = (work, architecture, dtype) == (default_work, 90, torch.bfloat16)
+        is_sample = (work, architecture, dtype, route) in [
+            (default_work, 80, torch.float32, ROUTES[2]),
+            (other_heads, 90, torch.bfloat16, ROUTES[0]),
+        ]
+        if is_default or is_sample or os.environ.get("PPMN_ALL_BUILDS"):
+            name = f"{work.__name__}-sm_{architecture}-{dtype}-{route.algorithm}-{route.blocks}"
+            yield pytest.param(work, architecture, dtype, route, id=name)
+
+
+@pytest.mark.parametrize(("work", "architecture", "precision", "route"), list(builds()))
+def test_compiles_for_tensor_cores_without_spills_or_hazards(
+    monkeypatch, tmp_path, work, architecture, precision, route
+):
+    found = launches(monkeypatch, work, precision, route).values()
+    assert {"_forward", "_map_grad"} <= {source.name for source, _ in found}
+    assert [
+        (source.name, flaw) for source, options in found for flaw in flaws(source, options, architecture, tmp_path)
+    ] == []

@@ -1,4 +1,4 @@
-"""What a CUDA graph is for a GPU: a function's launches, noted once with their addresses and then run without Python."""
+"""Like a CUDA graph on a CPU: a function's launches, noted once with their addresses and then run without Python."""
 
 import math
 import threading
@@ -17,6 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Step = Callable[[], object]
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
+
+
+def _is_view_of(out: Tensor | list[Tensor], x: Tensor) -> bool:
+    """Some ops give a view when they can, and else a copy."""
+    first = out[0] if isinstance(out, list) else out
+    return first.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
 
 
 def _run_into(out: Tensor, op: Any, arguments: Any, options: Any) -> None:
@@ -54,7 +60,7 @@ class Recording(TorchDispatchMode):
             self._steps.append(partial(op, *arguments, **(options or {})))
         elif op.overloadpacket.__name__ in ALLOCATIONS:
             self._kept.append(out)
-        elif op.is_view and all(map(torch._C._is_alias_of, out if isinstance(out, list) else [out], arguments[:1])):
+        elif op.is_view and _is_view_of(out, arguments[0]):
             pass
         elif isinstance(out, Tensor):
             self._steps.append(partial(_run_into, out, op, arguments, options or {}))

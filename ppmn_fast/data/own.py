@@ -121,8 +121,8 @@ def open_folder(data: Path, split: int, test_share: float) -> Dataset:
         for part in (names[:tested], names[tested:held])
     )
     train = np.intersect1d(rows_of(people, names[held:]), np.concatenate(list(rows.values())))
-    parts = train, validation, test
-    return Dataset("folder", source_of_folder(data), split, BY_SHARE, *pictures[:2], people, cameras, *parts, problems)
+    arrays = pictures.images, pictures.fingerprints, people, cameras
+    return Dataset("folder", source_of_folder(data), split, BY_SHARE, *arrays, train, validation, test, problems)
 
 
 def open_test_set(query: PathLike, gallery: PathLike) -> Dataset:
@@ -153,5 +153,5 @@ def open_test_set(query: PathLike, gallery: PathLike) -> Dataset:
     test = Ranking(np.array(probes), np.setdiff1d(candidates, np.array(list(refiled), int)), camera_filter=True)
     nobody = np.zeros(0, np.int64)
     protocol = "every query against the whole gallery, less its own picture and its person under its own camera"
-    parts = nobody, Ranking(nobody, nobody), test
-    return Dataset("folder", source_of_folder(query), 0, protocol, *pictures[:2], people, cameras, *parts, problems)
+    arrays, validation = (pictures.images, pictures.fingerprints, people, cameras), Ranking(nobody, nobody)
+    return Dataset("folder", source_of_folder(query), 0, protocol, *arrays, nobody, validation, test, problems)

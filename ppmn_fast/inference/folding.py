@@ -27,7 +27,7 @@ class _Tracer(fx.Tracer):
     """While it traces, fx sends every module call in the process here. Other threads' calls go straight through."""
 
     def __init__(self) -> None:
-        super().__init__(autowrap_modules=())
+        super().__init__(autowrap_modules=())  # type: ignore[arg-type]
         self.thread = threading.get_ident()
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:

@@ -47,7 +47,8 @@ class Replays:
         )
         key = key, place, *[(x.shape, x.dtype) for x in inputs]
         with self._lock:
-            replay = self._replays[key] = self._replays.pop(key, None) or _Replay()
+            replay = self._replays.get(key) or self._replays.setdefault(key, _Replay())
+            self._replays.move_to_end(key)
             if len(self._replays) > MOST_SHAPES:
                 self._replays.popitem(last=False)
         if not replay.lock.acquire(blocking=False):  # another thread has the buffers

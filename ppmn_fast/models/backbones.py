@@ -102,7 +102,7 @@ def _cut(name: str, shallow: bool) -> tuple[dict[str, Any], int, int]:
     for options in choices[1:] if shallow else choices:
         try:
             with torch.no_grad():
-                net = timm.create_model(name, features_only=True, **options).eval()
+                net: Any = timm.create_model(name, features_only=True, **options).eval()
                 outputs = net(torch.zeros(1, 3, HEIGHT, WIDTH))
         except Exception as error:  # each family refuses an option in its own way
             cause = cause or first_line(error)

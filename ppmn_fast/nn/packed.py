@@ -1,4 +1,4 @@
-"""The leaves of a frozen network. Each holds its own copy of its weights, and packs them for the kernels on first use."""
+"""The leaves of a frozen network. Each holds its own copy of its weights, and packs them on first use."""
 
 from collections.abc import Sequence
 from typing import Any, Self

@@ -136,7 +136,7 @@ class PyramidMatching(OnKernels):
     def pack(self, dtype: torch.dtype) -> None:
         """Folds the norms in, and swaps the layers for packed ones."""
         sides = [self.branches.with_norm(side, norm) for side, norm in enumerate(self.norms)]
-        self.branches = EachSide(PackedPyramid(*arguments, dtype) for arguments in sides)
+        self.branches = EachSide(PackedPyramid(weights, biases, rates, dtype) for weights, biases, rates in sides)
         self.norms = nn.ModuleList(nn.Identity() for _ in sides)
         self.fuse = PackedFusion(self.fuse.weight, self.fuse.bias, dtype)
 

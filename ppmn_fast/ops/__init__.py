@@ -1,1 +1,1 @@
-"""A file for each op, with its reference and its kernels. policy.py decides between them, and dispatch.py applies that."""
+"""A file for each op, with its reference and its kernels. policy.py and dispatch.py decide between them."""

@@ -133,7 +133,7 @@ class Gallery:
             if not len(probes) or not len(self._pictures):
                 return [Identity(None, -math.inf)] * len(probes)
             least = self.threshold if threshold is None else threshold
-            found = []
+            found = list[tuple[int, float]]()
             for start in range(0, len(probes), 256):
                 scores, numbers = ranked(self.model, probes[start : start + 256], self._pictures, 1, SHORTLIST)
                 found += zip(numbers[:, 0].tolist(), scores[:, 0].tolist())
@@ -147,7 +147,11 @@ class Gallery:
                 np.frombuffer(bytearray(x.tobytes()), np.uint8) for x in self._pictures.records.rows(slice(len(owners)))
             ]
         tensors = {f"records/{name}": torch.from_numpy(array) for name, array in zip(Records._fields, arrays)}
-        header = {"owners": owners, "checksums": [zlib.crc32(array) for array in arrays], "model": self._model_header}
+        header = {
+            "owners": owners,
+            "checksums": [zlib.crc32(array.data) for array in arrays],
+            "model": self._model_header,
+        }
         save_tensors(path, "gallery", FORMAT_VERSION, tensors | self._model_tensors, header | {"digest": self._digest})
 
     @classmethod
@@ -158,7 +162,7 @@ class Gallery:
         weights = {key.removeprefix("model/"): value for key, value in tensors.items() if key.startswith("model/")}
         gallery = cls(restored((weights, header["model"]), backend, path).to(device), dtype)
         arrays: list[Any] = [tensors[f"records/{name}"].numpy() for name in Records._fields]
-        if [zlib.crc32(array) for array in arrays] != header["checksums"] or gallery._digest != header["digest"]:
+        if [zlib.crc32(array.data) for array in arrays] != header["checksums"] or gallery._digest != header["digest"]:
             raise ValueError(f"{path} is damaged")
         records = gallery._pictures.format.zeros(len(header["owners"]))
         for target, array in zip(records, arrays):

@@ -17,7 +17,7 @@ def identity(folder: Path) -> str:
 
 
 def out_of_reach(root: Path, found: Survey, lost: Iterable[Path], known: dict[Path, str]) -> dict[Path, str]:
-    """Those of the `lost` pictures that may only be hidden, with the cause. `known` has the folders' last identities."""
+    """Those of the `lost` pictures that may only be hidden, with the cause. `known` has folders' last identities."""
     listed, filled = set(found.folders), {parent for picture in found.pictures for parent in picture.parents}
     causes = {place: f"{place} cannot be read ({cause})" for place, cause in found.out_of_reach.items()}
     for folder in listed - filled:

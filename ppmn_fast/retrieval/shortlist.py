@@ -45,7 +45,7 @@ class InMemory:
 
 
 def best(parts: Iterable[Tensor], count: int) -> tuple[Tensor, Tensor]:
-    """Each probe's highest scores and their numbers, from scores [Q, n] that come part by part. Ties keep their order."""
+    """Each probe's highest scores and their numbers, from scores [Q, n] that come in parts. Ties keep their order."""
     kept_scores, kept_numbers, start = [], [], 0
     for part in parts:
         scores, places = part.topk(min(count, part.shape[1]), 1)

@@ -37,7 +37,7 @@ def _calls_its_layers_in_order(net: nn.Module) -> bool:
 
 
 def with_frozen_front(trunk: SemanticTrunk, stride: int, dtype: torch.dtype) -> Net:
-    """Stops the early layers from learning, and returns a network that does the work of `trunk.net` with them folded."""
+    """Stops the early layers from learning, and returns a stand-in for `trunk.net` in which they are folded."""
     for weight in _idle_weights(trunk, stride):
         weight.requires_grad_(False)
     layers = list(trunk.net.children())

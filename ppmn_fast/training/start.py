@@ -52,7 +52,8 @@ def _continued_model(settings: Settings, dataset: Dataset, backend: str) -> PPMN
     has = asdict(parent.config)
     if clashes := [f"{name}={as_setting(has[name])}" for name in fixed if asked.get(name, has[name]) != has[name]]:
         raise ValueError(f"{settings.init} has {', '.join(clashes)}; with init, leave those settings out")
-    config = replace(parent.config, **{"dropout": PRESETS[settings.recipe].dropout} | asked)
+    asked.setdefault("dropout", PRESETS[settings.recipe].dropout)
+    config = replace(parent.config, **asked)
     model = PPMN(**asdict(config), pretrained=False, backend=backend)
     # Only the embedding can differ, where one recipe continues from the other.
     model.load_state_dict(parent.state_dict(), strict=False)

@@ -19,7 +19,7 @@ TRAINING_SHARE = 0.95  # of the time; validation and checkpoints take the rest
 
 def steps_within(settings: FastSettings, model: PPMN, dataset: Dataset, dtype: torch.dtype, started: float) -> int:
     """How many steps fit in what is left of `settings.minutes`. It times a few of the slower stage's on a copy."""
-    recipe = FastRecipe(copy.deepcopy(model), dataset, replace(settings, init=None), dtype)
+    recipe = FastRecipe(copy.deepcopy(model), dataset, replace(settings, init=""), dtype)
     stage, rng = list(recipe.stages())[-1], np.random.default_rng(0)
     ends = []
     for number in range(UNTIMED + TIMED):

@@ -1,0 +1,81 @@
+"""The choice by measurement, with a made-up clock and made-up kernels."""
+
+import pytest
+import torch
+
+from ppmn_fast.ops.chooser import Chooser, Problem
+from ppmn_fast.ops.dispatch import Route
+
+SECONDS = {"reference": 10, "slow": 20, "level": 9.9, "fast": 5, "wrong": 1, "wrong gradient": 1, "raises": 1}
+
+
+class Bench:
+    """A kernel is named for how it behaves, and the clock reads the last one's time from SECONDS."""
+
+    def __init__(self, file):
+        self.timed, self.chooser = 0, Chooser(self.clock, file)
+
+    def clock(self, work):
+        work()
+        self.timed += 1
+        return SECONDS[self.last]
+
+    def function(self, route, x):
+        self.last = route.backend
+        if route.backend == "raises":
+            raise RuntimeError("out of shared memory")
+        return {"wrong": x * x + 1, "wrong gradient": x * x.detach()}.get(route.backend, x * x)
+
+    def choice(self, *names, batch=100, x=None, **options):
+        x = torch.randn(8, requires_grad=True) if x is None else x
+        route = self.chooser.choice(Problem("square", batch, self.function, [x]), list(map(Route, names)), **options)
+        assert x.grad is None
+        return route
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path / "choices.json")
+
+
+@pytest.mark.parametrize(
+    ("names", "winner"), [(["slow", "fast"], "fast"), (["slow"], "reference"), (["level"], "reference")]
+)
+def test_a_kernel_must_clearly_beat_pytorch(bench, names, winner):
+    route = bench.choice(*names)
+    assert route.backend == winner
+    assert f"{10 / SECONDS[names[-1]]:.2f} times" in route.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("wrong", "off by"), ("wrong gradient", "off by 50"), ("raises", "shared memory")]
+)
+def test_a_faulty_kernel_is_passed_over_with_its_reason(bench, name, reason):
+    with pytest.warns(UserWarning, match=reason):
+        assert bench.choice(name, "fast").backend == "fast"
+        alone = bench.choice(name, batch=1)
+    assert alone.backend == "reference"
+    assert reason in alone.reason
+
+
+def test_batch_sizes_share_a_choice_and_the_next_process_reads_it(bench):
+    first = bench.choice("fast", batch=65)
+    later = Bench(bench.chooser.file)
+    assert (bench.choice("fast", batch=256), later.choice("fast"), bench.timed, later.timed) == (first, first, 2, 0)
+    bench.chooser.file.write_text("{")
+    assert Bench(bench.chooser.file).choice("fast") == first
+
+
+def test_nothing_is_measured_during_a_capture_or_on_nan(bench):
+    assert bench.choice("fast", may_measure=False).backend == "reference"
+    assert bench.choice("fast", x=torch.tensor([torch.nan])).backend == "reference"
+    assert (bench.timed, bench.choice("fast").backend) == (0, "fast")
+
+
+def test_a_resumed_run_repeats_its_own_choices(bench, tmp_path):
+    with bench.chooser.pinned(tmp_path / "run.json"):
+        assert bench.choice("slow").backend == "reference"
+    elsewhere = Bench(tmp_path / "other.json")
+    with elsewhere.chooser.pinned(tmp_path / "run.json"):
+        assert elsewhere.choice("fast").backend == "reference"
+    assert elsewhere.choice("fast").backend == "fast"
