@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
+CUDA_OF_TORCH = import torch; print(torch.version.cuda.split(".")[0])
 
 .PHONY: demo test bench
 
@@ -10,7 +11,7 @@ test: .venv/built
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 bench: .venv/built
 	$(BIN)/pytest -q benchmarks --long --results docs/speed.json
@@ -19,4 +20,5 @@ bench: .venv/built
 .venv/built: pyproject.toml setup.py $(wildcard csrc/*.h csrc/builds/*.cpp)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -e '.[dev]'
+	! nvidia-smi -L 2>/dev/null || $(BIN)/pip install -e ".[cuda$$($(BIN)/python -c '$(CUDA_OF_TORCH)')]"
 	touch $@

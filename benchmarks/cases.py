@@ -1,21 +1,25 @@
 """Inputs for the benchmarks."""
 
+import copy
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks import peers
 from benchmarks.conftest import DEVICE
-from ppmn_fast import PPMN
+from ppmn_fast import read_pictures, set_backend
+from ppmn_fast.data.synthetic import draw_person
 from ppmn_fast.devices import pick_dtype
-from ppmn_fast.training.start import MODELS
+from tests import checks
 
 GPU = DEVICE.type == "cuda"
 DTYPE = pick_dtype(DEVICE)  # what the commands compute in; a processor that emulates bfloat16 is not timed in it
 DTYPES = ["bfloat16", "float16"] if GPU else list(dict.fromkeys([str(DTYPE).removeprefix("torch."), "float32"]))
-THREADS = [None] if GPU else sorted({1, max(torch.get_num_threads() // 2, 1)})  # beside the machine's own count
-FAST_MODEL = MODELS["fast"]
+PRECISIONS = DTYPES if GPU else [*DTYPES, "int8"]
+DEFAULT = checks.DEFAULT
+HEADS = {"paper": {}, "light": {"widths": (256, 128, 128), "fused_channels": 256, "fusion_kernel": 1, "pool": 2}}
 
 
 def long(*values):
@@ -31,11 +35,25 @@ def maps(count, channels, dtype, size=(10, 5)):
 
 
 def pictures(count):
-    return torch.randint(256, (count, 160, 80, 3), dtype=torch.uint8, device=DEVICE).permute(0, 3, 1, 2)
+    return read_pictures([draw_person(person, "east", 0) for person in range(count)]).to(DEVICE)
 
 
 def model(**config):
-    return PPMN(pretrained=False, **config).to(DEVICE, memory_format=torch.channels_last).eval()
+    """The same weights on every call."""
+    return checks.built(**config).to(DEVICE, memory_format=torch.channels_last)
+
+
+def plain_model(**config):
+    """The same model with no kernel of ours, and with the fastest plain histograms."""
+    net = set_backend(model(**config), "reference")
+    if "ctm" in net.streams:
+        finish = torch.sqrt if net.config.refined else lambda x: x
+        net.streams["ctm"].trunk.inputs = lambda images, dtype: finish(peers.histograms_in_a_model(images)).to(dtype)
+    return net
+
+
+def on_each_backend(module):
+    return module, set_backend(copy.deepcopy(module), "reference")
 
 
 def peak_bytes(work):
@@ -62,13 +80,14 @@ def calls(functions, *arguments):
 
 
 def with_backward(work, inputs):
-    """The work, and the gradients of `inputs` for a fixed gradient of its result."""
+    """The work's result, then the gradients of `inputs` for a fixed gradient of it."""
     kept = []
 
     def both():
         out = work()
         if not kept:
-            kept.append(torch.randn_like(out))
-        return torch.autograd.grad(out, inputs, kept[0])
+            values = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
+            kept.append(torch.empty_like(out).copy_(values))
+        return out.detach(), *torch.autograd.grad(out, inputs, kept[0])
 
     return both

@@ -5,6 +5,7 @@ import os
 import platform
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,7 +19,11 @@ from ppmn_fast.devices import keep_freed_memory, pick_device
 DEVICE = pick_device()
 RESULTS = defaultdict(dict)
 ROUND_SECONDS, MOST_ROUNDS = 0.5, 40
-LONG_SECONDS = 60  # a job this long has little warm-up to leave out, so ours runs once
+# How far a peer's result may lie from ours, as a share of its spread. Gradients get more, for ReLU and the pools
+# send one elsewhere when rounding tips a tie.
+TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.2}
+GRADIENT_FACTOR = 10
+NO_RESULT = ("copy", "scikit_image")  # peers that do other work
 
 
 def pytest_addoption(parser):
@@ -29,7 +34,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: runs only with --long")
     keep_freed_memory(-1)  # all of it, or one side would fault in again what another side freed
-    torch.backends.cudnn.benchmark = True
     torch._inductor.config.freezing = True
     torch._dynamo.config.recompile_limit = 64  # past it, a peer would quietly run eager
 
@@ -71,47 +75,62 @@ def variants(request):
     return lambda function: [function] + [torch.compile(function, dynamic=False)] * compiling
 
 
+def _check(name, theirs, ours, precision, is_part):
+    """A peer that does a part of the work gives the first rows of our result."""
+    results = [x if isinstance(x, tuple | list) else [x] for x in (theirs, ours)]
+    for number, (peer, mine) in enumerate(zip(results[0][: 1 if is_part else None], results[1])):
+        peer = peer.double().flatten()
+        mine = mine.double().flatten()[: len(peer) if is_part else None]
+        spread = (mine - mine.mean()).norm() if len(mine) > 1 else mine.norm()
+        allowed = TOLERANCES[precision] * (GRADIENT_FACTOR if number else 1)
+        assert (peer - mine).norm() <= allowed * spread, f"{name} is off by {(peer - mine).norm() / spread:.2%}"
+
+
+def _seconds_of_each(forms):
+    """The fastest round of each form. They take turns, so that a slow spell of the machine falls on all of them."""
+    times = {form: [] for form in forms}
+    for turn in range(MOST_ROUNDS):
+        for form, seen in times.items():
+            if turn < 3 or sum(seen) < ROUND_SECONDS:
+                if seen and seen[-1] < 0.02:  # a short call would mostly measure the caches that the last side left
+                    form()
+                seen.append(_seconds(form))
+    return {form: min(seen) for form, seen in times.items()}
+
+
 @pytest.fixture
 def race(benchmark):
-    """race(table, case, ours, peer=[forms], ...) times each side by its fastest form and its fastest round.
+    """race(table, case, ours, precision, peer=[forms], ...) checks each peer's result, and times its fastest form.
 
-    `share` gives the part of the work that a slow peer does. `graphs` adds a CUDA graph of each form.
+    `share` gives the part of the work that a slow peer does. On a GPU, `graphs` gives the peers a CUDA graph of each
+    form and cuDNN's own search, while ours runs as a plain call does.
     """
 
-    def run(table, case, ours, share=None, graphs=True, **peers):
-        sides = {
-            name: list(forms) if isinstance(forms, list) else [forms] for name, forms in {"ours": ours, **peers}.items()
-        }
-        for name, forms in sides.items():
-            forms += [_graphed(form) for form in forms if graphs and DEVICE.type == "cuda" and name != "as_written"]
-            forms[:] = [_finished(form) for form in forms]
-        first = {form: _seconds(form) for forms in sides.values() for form in forms}
-        times = {form: [seconds] for form, seconds in first.items()}
-        once = [form for form in sides["ours"] if first[form] > LONG_SECONDS]
-        # Sides take turns, so that a slow spell of the machine falls on all of them.
-        for turn in range(MOST_ROUNDS):
-            for form, seen in ((form, seen) for form, seen in times.items() if form not in once):
-                if turn < 1 or (turn < 3 and min(seen) < 2 * ROUND_SECONDS) or sum(seen[1:]) < ROUND_SECONDS:
-                    seen.append(_seconds(form))
-        best = {
-            name: min(min(times[form]) for form in forms) / (share or {}).get(name, 1) for name, forms in sides.items()
-        }
-        RESULTS[table][case] = benchmark.extra_info["seconds"] = best
-        benchmark.group = table
-        if not once:
-            fastest = min(sides["ours"], key=lambda form: min(times[form]))
-            benchmark.pedantic(fastest, rounds=1 if best["ours"] > 0.2 else 5)
+    def run(table, case, ours, precision, share=None, graphs=True, **peers):
+        share, (ours,) = share or {}, ours if isinstance(ours, list) else [ours]
+        sides, expected = {"ours": [ours]}, ours()
+        for name, given in peers.items():
+            forms = list(given) if isinstance(given, list) else [given]
+            with torch.backends.cudnn.flags(enabled=True, benchmark=True) if DEVICE.type == "cuda" else nullcontext():
+                for result in (form() for form in forms):
+                    if precision and name not in NO_RESULT:
+                        _check(name, result, expected, precision, share.get(name, 1) < 1)
+                sides[name] = forms + [_graphed(form) for form in forms if graphs and DEVICE.type == "cuda"]
+        sides = {name: list(map(_finished, forms)) for name, forms in sides.items()}
+        seconds = _seconds_of_each([form for forms in sides.values() for form in forms])
+        best = {name: min(map(seconds.get, forms)) / share.get(name, 1) for name, forms in sides.items()}
+        RESULTS[table][case] = benchmark.extra_info[case] = best
+        if not benchmark.group:  # which can time one function in a test
+            benchmark.group = table
+            benchmark.pedantic(sides["ours"][0], rounds=1)
 
     return run
 
 
 @pytest.fixture
-def threads(request):
-    """Runs a case on that many threads, or None for the machine's count. Its value ends the case's name."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param or before)
-    yield f", threads: {request.param}" if request.param else ""
-    torch.set_num_threads(before)
+def no_grad():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture

@@ -1,15 +1,15 @@
 """The same work in plain PyTorch: as the paper writes it, as an expert would tune it, and with our algorithm."""
 
 import copy
-from functools import partial
 from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ppmn_fast.kernels import spectrum
-from ppmn_fast.models.parts import unit
+from ppmn_fast.inference.encoding import SIDES
+from ppmn_fast.inference.scorer import Scorer
+from ppmn_fast.kernels import fourier
 from ppmn_fast.ops.color_texture_maps import pixel_channels
 from ppmn_fast.ops.pyramid_conv2d import reference
 
@@ -146,26 +146,40 @@ def head_factored(head, a, b, conv):
 
 
 class Encoder(nn.Module):
-    """`encode` from a model's own layers, whose weights torch.compile can fold and pack."""
+    """A frozen model's `encode` as a module, whose weights torch.compile can fold and pack."""
 
-    def __init__(self, model, dtype):
+    def __init__(self, frozen):
         super().__init__()
-        self.model = copy.deepcopy(model).to(dtype)
+        self.frozen = frozen
 
     def forward(self, images):
-        maps, projected = [stream.trunk(images) for stream in self.model.each_stream()], []
-        for stream, x in zip(self.model.each_stream(), maps):
-            head = stream.matching
-            projected += [a := head._directions(x, len(x))[0], -a] if head.unit else head._project(x, x)
-        embedding = self.model.embedding
-        return projected, embedding and unit(embedding(maps), len(embedding.inputs))
+        encoding = Scorer.encode_batch(self.frozen, images, SIDES)
+        return *encoding.probe, *encoding.gallery, encoding.evidence, encoding.embedding
+
+
+class Matcher(nn.Module):
+    """The same for `score`, on the tensors of encodings like `a` and `b`."""
+
+    def __init__(self, frozen, a, b):
+        super().__init__()
+        self.frozen, self.a, self.b = frozen, a, b
+
+    def forward(self, probes, gallery):
+        return Scorer.score_all(self.frozen, self.a.with_tensors(probes), self.b.with_tensors(gallery))
+
+
+def as_exported(encoding, side):
+    """The exported matcher's inputs for one side."""
+    evidence = encoding.evidence[:, None, None, None].expand(-1, 1, 10, 5)
+    maps = torch.cat([*(x.float() for x in getattr(encoding, side)), evidence], 1).contiguous()
+    return [maps, encoding.embedding] if encoding.embedding.numel() else [maps]
 
 
 class SpectralFusion:
     """Our transform with no custom kernel. `transform` is the weights' step, which inference takes once."""
 
     def __init__(self, like):
-        self.into, self.taps, self.out_of = (torch.tensor(t.dense()).to(like) for t in spectrum.form(10, 5, 1)[:3])
+        self.into, self.taps, self.out_of = (torch.tensor(t.dense()).to(like) for t in fourier.transforms(10, 5, 1)[:3])
 
     def transform(self, weight):
         return (self.taps @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(-1, weight.shape[1], len(weight))
@@ -180,37 +194,18 @@ class SpectralFusion:
         ).relu()
 
 
-class Matcher(nn.Module):
-    """A model's layers for each pair, from projected maps to logits [Q, G]. With no `conv`, it is spectral."""
+class SpectralMatcher(nn.Module):
+    """A one-stream model with the paper's head, from projected maps to logits [Q, G]."""
 
-    def __init__(self, model, dtype, conv=None):
+    def __init__(self, model, dtype):
         super().__init__()
-        self.streams = nn.ModuleList(
-            nn.ModuleList(copy.deepcopy([s.matching.fuse, s.fc6])) for s in model.each_stream()
-        )
-        self.hidden, self.out = copy.deepcopy([model.classifier.hidden, model.classifier.out])
-        self.to(dtype=dtype, memory_format=torch.channels_last).requires_grad_(False).eval()
-        self.size, self.fuse, self.weights = (
-            model.each_stream()[0].matching.pool,
-            partial(fuse, conv=conv),
-            [conv.weight for conv, _ in self.streams],
-        )
-        if conv is None:
-            self.fuse = SpectralFusion(self.out.weight)
-            self.weights = [self.fuse.transform(weight) for weight in self.weights]
+        self.model = copy.deepcopy(model).to(dtype)
+        (self.stream,) = self.model.each_stream()
+        self.fusion = SpectralFusion(self.stream.fc6.weight)
+        self.weights = self.fusion.transform(self.stream.matching.fuse.weight)
 
     def forward(self, probes, gallery):
-        parts = []
-        for (conv, fc6), weight, a, b in zip(self.streams, self.weights, probes, gallery):
-            pooled = self.fuse(a, b, weight, conv.bias, self.size).permute(0, 2, 3, 1).flatten(1)
-            parts.append(F.linear(pooled, fc6.weight, fc6.bias).relu())
-        x = torch.cat(parts, 1)
-        for layer in self.hidden:
-            x = F.linear(x, layer.weight, layer.bias).relu()
-        return self.out(x).float().diff().view(len(probes[0]), -1)
-
-
-def in_tiles(matcher, probes, gallery, pairs):
-    """Scores a few probes at a time."""
-    parts = zip(*(x.split(max(pairs // len(gallery[0]), 1)) for x in probes))
-    return torch.cat([matcher(part, gallery) for part in parts])
+        head = self.stream.matching
+        fused = self.fusion(probes[0], gallery[0], self.weights, head.fuse.bias, head.pool)
+        logits = self.model.classifier([self.stream.fc6(fused.permute(0, 2, 3, 1).flatten(1))])
+        return logits.float().diff().view(len(probes[0]), -1)

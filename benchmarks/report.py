@@ -1,23 +1,23 @@
-"""Writes docs/speed.md and its plot from docs/speed.json.
+"""Writes docs/speed.md from docs/speed.json.
 
 usage: python -m benchmarks.report
 """
 
 import json
-import re
 from pathlib import Path
-
-from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- written by benchmarks/report.py -->\n"
 PEERS = {
     "tuned": "Tuned PyTorch",
+    "openvino": "OpenVINO",
+    "onnx_runtime": "ONNX Runtime",
+    "eager": "Eager PyTorch",
     "bincount": "Eager `bincount`",
     "our_algorithm": "Our algorithm in PyTorch",
     "as_written": "As written",
     "reference": '`backend="reference"`',
-    "scikit_image": "scikit-image",
+    "scikit_image": "scikit-image (16 times the windows)",
     "copy": "A copy of the same bytes",
     "encoding": "Encoding alone",
     "frozen": "`freeze()`, made beforehand",
@@ -42,28 +42,6 @@ def markdown(cases):
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def plot(results):
-    curves = {
-        machine: tables[name] for machine, tables in results.items() for name in tables if name.startswith("One probe")
-    }
-    figure = Figure((9, 3.4 * len(curves)), layout="constrained")
-    for part, (machine, cases) in zip(figure.subfigures(len(curves), squeeze=False).flat, curves.items()):
-        dtype = next(iter(cases)).rpartition(" ")[2]
-        part.suptitle(f"One probe against an encoded gallery, {dtype}: {machine}", size=10)
-        for axes, head in zip(part.subplots(1, 2), ("paper", "light")):
-            sizes = {
-                int(m[1]): x
-                for case, x in cases.items()
-                if (m := re.fullmatch(rf"{head} head, 1 x (\d+), {dtype}", case))
-            }
-            for side, label in {"ours": "Ours", **PEERS}.items():
-                if points := sorted((size, size / x[side]) for size, x in sizes.items() if side in x):
-                    axes.semilogx(*zip(*points), marker="o", label=label)
-            axes.set(title=f"{head} head", xlabel="gallery size", ylabel="pairs a second", ylim=0)
-            axes.legend()
-    figure.savefig(DOCS / "pairs_per_second.svg", metadata={"Date": None})
-
-
 def main():
     results, page = json.loads((DOCS / "speed.json").read_text()), DOCS / "speed.md"
     text = page.read_text().partition(MARK)[0] + MARK
@@ -71,7 +49,6 @@ def main():
         text += f"\n## {machine}\n"
         text += "".join(f"\n### {table[0].upper()}{table[1:]}\n\n{markdown(cases)}" for table, cases in tables.items())
     page.write_text(text)
-    plot(results)
 
 
 if __name__ == "__main__":

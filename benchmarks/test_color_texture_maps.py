@@ -13,22 +13,22 @@ def test_color_texture_maps(race, variants, count):
     if GPU:
         forms = [
             *variants(lambda x: peers.histograms_by_comparison(x).to(dtype)),
-            *variants(lambda x: reference(x, 3, dtype)),
+            *variants(lambda x: reference(x, 3, dtype).permute(0, 3, 1, 2)),
         ]
         block = images.new_empty(count * (160 * 80 * 3 + 40 * 20 * 64 * 2) // 2)
         others = {"copy": block.clone}
     else:
-        forms = [*variants(peers.histograms_by_bincount), lambda x: reference(x, 3, dtype)]
+        forms = [*variants(peers.histograms_by_bincount), lambda x: reference(x, 3, dtype).permute(0, 3, 1, 2)]
         others = {
             "bincount": lambda: peers.histograms_by_bincount(images),
             "scikit_image": lambda: peers.histograms_by_scikit_image(images[:4]),
             "share": {"scikit_image": min(4 / count, 1)},
         }
-    assert torch.equal(forms[0](images), color_texture_maps(images, dtype=dtype))
     race(
         "Colour-texture maps",
         f"{count} of 160x80",
         lambda: color_texture_maps(images, dtype=dtype),
+        "float32",
         tuned=calls(forms, images),
         **others,
     )

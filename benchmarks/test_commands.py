@@ -1,4 +1,4 @@
-"""The commands, with the fast recipe's model."""
+"""The commands, with the default model."""
 
 import itertools
 import os
@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.cases import DTYPE, FAST_MODEL, long, model, peak_resident_bytes, pictures
+from benchmarks.cases import DEFAULT, DTYPE, DTYPES, long, model, peak_resident_bytes, pictures
 from benchmarks.conftest import DEVICE
 from ppmn_fast import Index, update_index
 from ppmn_fast.data.synthetic import draw_person, write_people
-from ppmn_fast.retrieval.building import records_for
+from ppmn_fast.retrieval.records import RecordFormat
 from ppmn_fast.retrieval.store import LIVE, Store
 
 
@@ -25,42 +25,37 @@ def write_pictures(folder, count):
     return folder
 
 
-@pytest.mark.parametrize("streams", ["ctm", long("sc,ctm")])
-def test_index(race, tmp_path, streams):
-    count = 6000 if streams == "ctm" else 2400
-    net, folder, names = (
-        model(streams=streams.split(","), **FAST_MODEL),
-        write_pictures(tmp_path / "pictures", count),
-        itertools.count(),
-    )
-    frozen, images = net.freeze(DTYPE), pictures(count // 6)
+def test_index(race, tmp_path):
+    net, folder, names = model(**DEFAULT), write_pictures(tmp_path / "pictures", 1536), itertools.count()
+    frozen, images = net.freeze(DTYPE), pictures(256)
     race(
-        "`update_index`, decoding and writing included",
-        f"{count} JPEG files, {streams}",
+        "Beside encoding alone",
+        f"`update_index` of 1,536 JPEG files, with decoding and writing, {DTYPES[0]}",
         lambda: update_index(net, folder, tmp_path / str(next(names)), DTYPE),
+        None,
         {"encoding": 1 / 6},
         graphs=False,
         encoding=lambda: frozen.encode(images, "gallery"),
     )
 
 
-@pytest.mark.parametrize("count", [100_000, long(1_000_000)])
+@pytest.mark.parametrize("count", [long(1_000_000)])
 def test_search(note, tmp_path, count):
     """Made-up embeddings, and maps in a sparse file."""
-    net, store = model(**FAST_MODEL), Store(tmp_path / "index")
+    net, store = model(**DEFAULT), Store(tmp_path / "index")
     update_index(net, write_pictures(tmp_path / "pictures", 1), store.path)
-    records, probe = records_for(net, store), tmp_path / "pictures/0.jpg"
-    os.truncate(records.maps.path, count * records.maps.dtype.itemsize)
-    with records.embeddings.path.open("wb") as file:
+    sizes, probe = RecordFormat(net), tmp_path / "pictures/0.jpg"
+    os.truncate(store.maps, count * sizes.maps.itemsize)
+    with store.embeddings.open("wb") as file:
         for _ in range(count // 10_000):
             file.write(torch.nn.functional.normalize(torch.randn(10_000, 512)).numpy().astype(np.float16).data)
     with store.connect() as database, database:
-        database.executemany(
-            "INSERT INTO pictures VALUES (?, ?, '', ?)", ((row, b"%d.jpg" % row, LIVE) for row in range(1, count))
-        )
+        database.execute("DELETE FROM pictures")
+        rows = ((row, b"%d.jpg" % row, LIVE) for row in range(count))
+        database.executemany("INSERT INTO pictures (row, path, state) VALUES (?, ?, ?)", rows)
     index = Index(store.path, DEVICE, dtype=DTYPE)
     seconds = min(timeit.repeat(lambda: index.search(probe), number=1, repeat=5))
-    note(f"One probe against an open index of {count:,}, both streams", f"{1e3 * seconds:.0f} ms")
+    note(f"One probe against an open index of {count:,}", f"{1e3 * seconds:.0f} ms")
     script = "import sys; from ppmn_fast.cli import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
     start, printed = (
         timeit.default_timer(),
@@ -71,7 +66,7 @@ def test_search(note, tmp_path, count):
         f"`ppmn search` on that index of {count:,}, start-up included",
         f"{timeit.default_timer() - start:.1f} s, {peak:,} MB at the peak",
     )
-    records.embeddings.path.unlink()
+    store.embeddings.unlink()
 
 
 @pytest.mark.long

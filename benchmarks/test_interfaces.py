@@ -6,10 +6,9 @@ from itertools import product
 import pytest
 import torch
 
-from benchmarks.cases import DTYPE, DTYPES, FAST_MODEL, calls, maps, model, pictures, placed
+from benchmarks.cases import DEFAULT, DTYPE, DTYPES, HEADS, calls, maps, model, on_each_backend, pictures, placed
 from benchmarks.conftest import DEVICE
 from ppmn_fast import ColorTextureMaps, PyramidMatching, metrics
-from ppmn_fast.models.parts import HEADS
 
 BACKENDS = "auto", "reference"
 TABLE = "Other interfaces"
@@ -26,33 +25,33 @@ def inference():
 def test_histogram_module(race, shape):
     images = torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
     ours, plain = calls([ColorTextureMaps(backend=backend) for backend in BACKENDS], images)
-    race(TABLE, f"`ColorTextureMaps`, {shape[0]} of {shape[2]}x{shape[3]}", ours, reference=plain)
+    race(TABLE, f"`ColorTextureMaps`, {shape[0]} of {shape[2]}x{shape[3]}", ours, "float32", reference=plain)
 
 
 @pytest.mark.parametrize(("kind", "count"), [("light", 9), ("light", 700), ("paper", 9), ("paper", 150)])
 def test_chosen_pairs(race, kind, count):
-    heads = [placed(PyramidMatching(320, **HEADS[kind], backend=backend), DTYPES[0]) for backend in BACKENDS]
+    heads = on_each_backend(placed(PyramidMatching(320, **HEADS[kind]), DTYPES[0]))
     arguments = *maps(22, 320, DTYPES[0], (8, 6)).chunk(2), *torch.randint(11, (2, count), device=DEVICE)
     ours, plain = calls([head.pairs for head in heads], *arguments)
-    race(TABLE, f"`head.pairs`, {kind} head, {count} pairs of 320x8x6, {DTYPES[0]}", ours, reference=plain)
+    race(TABLE, f"`head.pairs`, {kind} head, {count} pairs of 320x8x6, {DTYPES[0]}", ours, DTYPES[0], reference=plain)
 
 
 @pytest.mark.parametrize(
-    ("call", "count"), [*product(["model(a, b)", "model.encode", "model.score_pairs"], [1, 45]), ("model.encode", 400)]
+    ("call", "count"), list(product(["model(a, b)", "model.encode", "model.score_pairs"], [1, 45]))
 )
 def test_a_model_that_is_not_frozen(race, call, count):
-    a, b, each = pictures(count), pictures(count), torch.arange(count)
+    a, b, each = *pictures(2 * count).chunk(2), torch.arange(count)
     work = {
         "model(a, b)": lambda net: net(a, b),
-        "model.encode": lambda net: net.encode(a),
+        "model.encode": lambda net: net.encode(a).embedding,
         "model.score_pairs": lambda net: net.score_pairs(a, b, each, each),
     }[call]
-    nets = [model(**FAST_MODEL, backend=backend) for backend in BACKENDS]
+    nets = on_each_backend(model(**DEFAULT))
     others = {"reference": lambda: work(nets[1])}
     if call != "model(a, b)":
         others["frozen"] = calls([work], nets[0].freeze())
-    case = f"`{call}`, the fast recipe's model, a batch of {count}, {DTYPES[0]}"
-    race(TABLE, case, lambda: work(nets[0]), graphs=False, **others)
+    case = f"`{call}`, the default model, a batch of {count}, {DTYPES[0]}"
+    race(TABLE, case, lambda: work(nets[0]), DTYPES[0], graphs=False, **others)
 
 
 @pytest.mark.parametrize(("queries", "gallery"), [(316, 316), (3368, 19732)])

@@ -17,8 +17,8 @@ def test_norm_pool(race, variants, images, channels, size):
     arguments = x, (torch.zeros(channels), torch.ones(channels)), gain, shift, 0.1, 1e-5, 3
     forms = calls([norm_pool], *arguments, "auto") + calls(variants(norm_pool), *arguments, "reference")
     ours, *tuned = (with_backward(form, [x, gain, shift]) for form in forms)
-    case = f"batch norm, pool and ReLU on {images} of {channels}x{size[0]}x{size[1]}, {DTYPES[0]}, both"
-    race("Pools", case, ours, tuned=tuned, reference=tuned[0])
+    case = f"batch norm, pool and ReLU on {images} of {channels}x{size[0]}x{size[1]}, {DTYPES[0]}, forward and backward"
+    race("Pools", case, ours, DTYPES[0], tuned=tuned, reference=tuned[0])
 
 
 @pytest.mark.parametrize(
@@ -29,4 +29,4 @@ def test_max_pool(race, variants, images, channels, size, stride):
     arguments = maps(images, channels, DTYPES[0], size), Window(3, stride, 1, False), True
     case = f"pool of stride {stride} and ReLU on {images} of {channels}x{size[0]}x{size[1]}, {DTYPES[0]}, forward"
     tuned = calls(variants(frozen_max_pool), *arguments, "reference")
-    race("Pools", case, calls([frozen_max_pool], *arguments, "cpp"), tuned=tuned, reference=tuned[0])
+    race("Pools", case, calls([frozen_max_pool], *arguments, "cpp"), DTYPES[0], tuned=tuned, reference=tuned[0])

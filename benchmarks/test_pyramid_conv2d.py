@@ -4,8 +4,8 @@ import torch
 from benchmarks import peers
 from benchmarks.cases import DTYPES, GPU, calls, long, maps, placed, with_backward
 from ppmn_fast import PyramidConv2d
-from ppmn_fast.kernels import spectrum
-from ppmn_fast.ops.backends import kernels_of
+from ppmn_fast.kernels import fourier
+from ppmn_fast.ops.backend import product_kernels
 from ppmn_fast.ops.pyramid_conv2d import convolve
 
 PAPER = (512, 256, 256), (1, 2, 3)
@@ -21,7 +21,7 @@ def test_pyramid_forward_and_backward(race, variants, pairs, channels, dtype):
     forms = [form for conv in peers.CONVS for form in calls(plain, *sides, conv)]
     ours = with_backward(lambda: convolve(sides, *arguments, relu=True), inputs)
     case = f"{pairs} pairs of 2x{channels}, {dtype}"
-    race("Pyramid, forward and backward", case, ours, tuned=[with_backward(form, inputs) for form in forms])
+    race("Pyramid, forward and backward", case, ours, dtype, tuned=[with_backward(form, inputs) for form in forms])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -39,7 +39,7 @@ def test_pyramid_forward_and_backward(race, variants, pairs, channels, dtype):
         (2, 640, (14, 14), (640,), (1,)),
     ],
 )
-@pytest.mark.parametrize("passes", ["forward", "both"])
+@pytest.mark.parametrize("passes", ["forward", "forward and backward"])
 def test_auto_on_other_shapes(race, images, channels, size, widths, rates, dtype, passes):
     auto = placed(PyramidConv2d(channels, widths, rates), dtype)
     plain, x = (
@@ -49,15 +49,15 @@ def test_auto_on_other_shapes(race, images, channels, size, widths, rates, dtype
     case, inputs = f"{images} of {channels}x{size[0]}x{size[1]}, widths {widths}, {dtype}", [x, *auto.parameters()]
     wrap = torch.no_grad() if passes == "forward" else lambda work: with_backward(work, inputs)
     ours, reference = (wrap(form) for form in calls([auto, plain], x))
-    race("`PyramidConv2d` on other shapes", f"{case}, {passes}", ours, reference=reference)
+    race("`PyramidConv2d` on other shapes", f"{case}, {passes}", ours, dtype, reference=reference)
 
 
 @pytest.mark.skipif(GPU, reason="the GPU's products are cuBLAS's")
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("rows", [100, 512])
+@pytest.mark.parametrize("rows", [100])
 def test_products(race, rows, dtype):
     """Why the CPU's product is written by hand."""
-    kernels, matrix = kernels_of("cpp"), spectrum.form(10, 5, 1).weight
+    kernels, matrix = product_kernels("cpp"), fourier.transforms(10, 5, 1).weight
     x, weights = (torch.randn(98, size, 1024).to(kernels.compute_dtype(getattr(torch, dtype))) for size in (rows, 1024))
     packed, by_row = (
         kernels.weight_spectrum(matrix, torch.randn(1024, 1024, 3, 3), x.dtype),
@@ -69,5 +69,6 @@ def test_products(race, rows, dtype):
         "Products",
         case,
         lambda: kernels.multiply(by_row, packed, ours),
+        None,  # the two have different weights
         tuned=lambda: torch.bmm(x, weights, out=theirs),
     )

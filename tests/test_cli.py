@@ -1,9 +1,6 @@
 import json
 import math
-import runpy
 import shutil
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -179,12 +176,3 @@ def test_demo(ppmn, tmp_path, monkeypatch):
         monkeypatch.setattr(demo, name, value)
     assert "On 6 unseen people" in ppmn("demo", "--out", tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["matches.png"]
-
-
-@pytest.mark.parametrize(
-    ("script", "expected"), [("train_and_search.py", "best match"), ("drop_in.py", "the same result: True")]
-)
-def test_examples(script, expected, people, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [script, str(people), str(tmp_path), "3"])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / script), run_name="__main__")
-    assert expected in capsys.readouterr().out

@@ -122,7 +122,9 @@ def test_cuhk03_under_the_new_protocol(tmp_path):
     savemat(tmp_path / "cuhk03_new_protocol_config_detected.mat", {"filelist": names, **indices})
     dataset = open_dataset("cuhk03-np", tmp_path)
     assert [len(people) for people in parts(dataset)] == [13, 2, 5]
-    assert (dataset.pictures(dataset.test.probes)[:, :, 0, 0].numpy() + [0, 0, 1] == crops[tested & asked]).all()
+    assert (
+        dataset.pictures(dataset.test.probes)[:, :, 0, 0].numpy() + np.array([0, 0, 1]) == crops[tested & asked]
+    ).all()
     assert (len(set(dataset.cameras[dataset.test.gallery])), dataset.test.camera_filter) == (10, True)
 
 

@@ -1,0 +1,30 @@
+"""Other people's networks, through `accelerate`."""
+
+import copy
+
+import pytest
+import torch
+import torchvision
+from torchvision.models.segmentation.deeplabv3 import ASPP
+
+from benchmarks.cases import DTYPES, calls, long, maps, placed, with_backward
+from ppmn_fast import accelerate
+
+NETWORKS = {
+    "DeepLabV3's ASPP on 2 of 2048x33x33": (lambda: ASPP(2048, (12, 24, 36)), 2, 2048, 33),
+    "DeepLabV3's ASPP on 2 of 2048x65x65": (lambda: ASPP(2048, (12, 24, 36)), 2, 2048, 65),
+    "VGG-16's convolutions on 4 of 224x224": (lambda: torchvision.models.vgg16().features, 4, 3, 224),
+    "ResNet-34 on 16 of 224x224": (torchvision.models.resnet34, 16, 3, 224),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", [*list(NETWORKS)[:1], *map(long, list(NETWORKS)[1:])])
+def test_accelerate(race, name, dtype):
+    make, images, channels, side = NETWORKS[name]
+    plain, x = placed(make().eval(), dtype), maps(images, channels, dtype, (side, side))
+    nets = accelerate(copy.deepcopy(plain)), plain
+    ours, theirs = map(torch.no_grad(), calls(nets, x))
+    race("`accelerate`", f"{name}, {dtype}, forward", ours, dtype, eager=theirs)
+    ours, theirs = (with_backward(form, list(net.parameters())) for net, form in zip(nets, calls(nets, x)))
+    race("`accelerate`", f"{name}, {dtype}, forward and backward", ours, dtype, eager=theirs)

@@ -1,0 +1,69 @@
+"""Training steps. The peers run the same model on `backend="reference"`, with the fastest plain histograms."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks import peers
+from benchmarks.cases import DEFAULT, DTYPES, GPU, long, model, peak_bytes, pictures, plain_model
+from benchmarks.conftest import DEVICE
+from ppmn_fast.training import fast, paper
+from ppmn_fast.training.augmentation import NOISE
+from ppmn_fast.training.settings import FastSettings
+from ppmn_fast.training.stage import Descent
+
+
+def descents(objectives, optimizers, batch, dtype):
+    """Steps on one batch, at a rate of 0: a model that fitted it would have subnormal gradients, which slow a CPU.
+
+    On a GPU each replays as a graph, as it does in `ppmn train`, so they are run until it is captured.
+    """
+    steps = [partial(Descent(one, optimizers, lambda _: batch, lambda _: 0, dtype), 0, None) for one in objectives]
+    for step in steps * (4 if GPU else 1):
+        step()
+    return steps
+
+
+def tuned(objective, variants):
+    return [*peers.with_each_conv([objective]), *variants(objective)[1:]]
+
+
+@pytest.mark.parametrize("precision", [one for one in DTYPES if one != "float16"])
+@pytest.mark.parametrize("stage", ["embedding", "matcher"])
+def test_default_step(race, variants, note, stage, precision):
+    settings, dtype = FastSettings(muon_rate=0.01), getattr(torch, precision)
+    people = settings.people
+    batch = pictures(2 * people), torch.rand(2 * people, NOISE, device=DEVICE), torch.arange(people, device=DEVICE)
+
+    def steps(net, forms):
+        torch.manual_seed(0)
+        objective = fast.Objective(net, fast.Identities(700).to(DEVICE), settings, dtype, stage == "matcher").train()
+        return descents(forms(objective), fast.optimizers_for(objective, settings, dtype), batch, dtype)
+
+    ours, plain = steps(model(**DEFAULT), lambda x: [x]), steps(plain_model(**DEFAULT), lambda x: tuned(x, variants))
+    case = f"the {stage} stage, {precision}"
+    race("A training step of the default model", case, ours, precision, graphs=False, tuned=plain)
+    ours, plain = (min(peak_bytes(partial(step.func.descend, *batch)) for step in side) for side in (ours, plain))
+    note(f"Peak memory of a step in {case}", f"{ours >> 20} MB, against {plain >> 20} MB in tuned PyTorch")
+
+
+@pytest.mark.parametrize(("stream", "pairs"), [("ctm", 800), ("sc", 100)] if GPU else [long("ctm", 48)])
+def test_paper_step(race, variants, stream, pairs):
+    offsets, same = torch.randint(-4, 5, (2 * pairs, 2), device=DEVICE), torch.randint(2, (pairs,), device=DEVICE)
+    batch, dtype = (pictures(2 * pairs), offsets, same), getattr(torch, DTYPES[0])
+
+    def steps(make, forms):
+        net = make(streams=stream, dropout=0)
+        optimizer = torch.optim.SGD(net.parameters(), 1e-4, 0.9, fused=True)
+        return descents(forms(paper.Objective(net).train()), [optimizer], batch, dtype)
+
+    ours, plain = steps(model, lambda x: [x]), steps(plain_model, lambda x: tuned(x, variants))
+    race(
+        "A step of the paper's recipe",
+        f"{stream}, {pairs} pairs, {DTYPES[0]}",
+        ours,
+        DTYPES[0],
+        graphs=False,
+        tuned=plain,
+    )
