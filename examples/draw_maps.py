@@ -17,6 +17,6 @@ first.set(title="picture", xticks=[], yticks=[])
 for number, name in enumerate(["red", "green", "blue", "hue", "saturation", "value", "texture"]):
     bins = maps[8 * number :] if name == "texture" else maps[8 * number : 8 * number + 8]
     busiest = bins[:, 8:24, 6:14].sum((1, 2)).argmax()  # on the torso
-    panels[number].imshow(bins[busiest], cmap="gray", vmin=0, vmax=1)
+    panels[number].imshow(bins[busiest].numpy(), cmap="gray", vmin=0, vmax=1)
     panels[number].set(title=f"{name}\nbin {busiest}", xticks=[], yticks=[])
 figure.savefig(sys.argv[1], dpi=90)

@@ -59,9 +59,10 @@ def multiply_add(a, b, total, PRECISION: tl.constexpr):  # type: ignore[no-untyp
 
 
 def precision(dtype: torch.dtype) -> str:
-    """float32 products are TF32 exactly when cuDNN's are."""
+    """float32 products are TF32 exactly when cuDNN's are. The interpreter stands in for a CPU's, which are exact."""
     backends: Any = torch.backends
-    return "tf32" if dtype == torch.float32 and backends.cudnn.conv.fp32_precision == "tf32" else "ieee"
+    is_rounded = dtype == torch.float32 and backends.cudnn.conv.fp32_precision == "tf32" and not INTERPRETED
+    return "tf32" if is_rounded else "ieee"
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -48,9 +48,10 @@ def kernel(request, monkeypatch):
         return out.fill_(torch.nan) if out.is_floating_point() and type(out) is torch.Tensor else out
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-    if request.param.device == "cuda":
-        monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    return request.param
+    conv = torch.backends.cudnn.conv
+    before, conv.fp32_precision = conv.fp32_precision, "ieee"
+    yield request.param
+    conv.fp32_precision = before
 
 
 histogram_kernel = cpu_kernel = kernel

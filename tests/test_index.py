@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppmn_fast import PPMN, Index, load, read_pictures, update_index
+from ppmn_fast.data.finding import find_pictures
 from ppmn_fast.data.synthetic import draw_person, write_people
 from ppmn_fast.retrieval import building, shortlist
 from ppmn_fast.retrieval.store import RowFile
@@ -35,7 +36,7 @@ def probes(tmp_path):
 
 def assert_holds(index, model, gallery, probes, **options):
     """The index gives the model's own scores for the folder as it is now, to within its int8 storage."""
-    paths = sorted(gallery.rglob("*.png"))
+    paths = [path for path in find_pictures(gallery, []) if path.suffix == ".png"]
     expected = model.score(read_pictures(probes), read_pictures(paths))
     for matches, row in zip(index.search(probes, top=999, **options), expected, strict=True):
         assert dict(matches) == pytest.approx(

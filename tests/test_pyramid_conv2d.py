@@ -123,6 +123,17 @@ def test_a_frozen_pyramid_adds_a_shortcut_before_relu(kernel, dtype, algorithm, 
     assert torch.equal(addend, kept)
 
 
+def test_tf32_is_rounded_and_so_has_no_bias(kernel, monkeypatch):
+    if kernel.backend != "triton":
+        pytest.skip("only a GPU has TF32")
+    monkeypatch.setattr("ppmn_fast.kernels.launching.INTERPRETED", False)
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # the fixture puts it back
+    x, weight = (1 + torch.rand(shape, device=kernel.device) for shape in [(2, 64, 3, 2), (16, 64, 3, 3)])
+    ours = convolve([x], [weight], None, [1], backend="triton", algorithm="direct")
+    errors = ours / F.conv2d(x.double(), weight.double(), padding=1) - 1
+    assert 1e-6 < errors.abs().max() < 2e-4  # truncation would give 7e-4
+
+
 def test_subnormal_numbers_count_as_zero_only_inside_the_kernels(cpu_kernel):
     tiny = torch.full((1, 4, 3, 3), 1e-40)
     assert not pyramid_conv2d(tiny, [torch.ones(4, 4, 3, 3)], None, [1], backend="cpp").any()

@@ -64,7 +64,7 @@ class Recording(TorchDispatchMode):
             pass
         elif isinstance(out, Tensor):
             self._steps.append(partial(_run_into, out, op, arguments, options or {}))
-        else:  # a value that Python may branch on, or several results
+        elif op is not torch.ops.aten.promote_types.default:  # a value that Python may branch on, or several results
             self.repeatable = False
         return out
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from ppmn_fast.nn.layers import CeilPool, Conv2d, unlike_same_conv, with_norm, with_weights
+from ppmn_fast.nn.layers import CeilPool, Conv2d, channels_last, unlike_same_conv, with_norm, with_weights
 from ppmn_fast.nn.packed import PackedPool, PackedPyramid
 from ppmn_fast.ops.backend import first_line
 from ppmn_fast.ops.conventions import maps_dtype
@@ -157,6 +157,8 @@ def folded_network(net: nn.Module, dtype: torch.dtype) -> nn.Module:
     try:
         with _TRACING:
             graph = _Tracer().trace(folded)
+        if not next(reversed(graph.nodes)).all_input_nodes:
+            raise ValueError("it collects its maps through hooks")
         folded = fx.GraphModule(folded, graph)
     except Exception as error:  # control flow that fx cannot follow
         message = f"this backbone cannot be folded, so it runs more slowly as it is ({first_line(error)})"
@@ -167,4 +169,4 @@ def folded_network(net: nn.Module, dtype: torch.dtype) -> nn.Module:
         folding.replace_pools()
         folded.delete_all_unused_submodules()
         folded.recompile()
-    return folded.to(dtype=maps_dtype(dtype), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return channels_last(folded.to(maps_dtype(dtype)))

@@ -1,5 +1,6 @@
 """ImageNet networks cut to a stride of 16."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,16 @@ class Backbone(NamedTuple):
     mean: Sequence[float]
     std: Sequence[float]
     channel_axis: int = 1
+
+
+class _ByThread(dict[Any, Any]):
+    """A few of timm's models collect a call's maps in one place, which threads that share the model would mix up."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.setdefault((key, threading.get_ident()), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__((key, threading.get_ident()), value)
 
 
 def build(name: str, pretrained: bool | PathLike, shallow: bool) -> Backbone:
@@ -122,19 +133,21 @@ def _timm(name: str, pretrained: bool | PathLike, shallow: bool) -> Backbone:
 
     _check_name(name)
     options, channels, axis = _cut(name, shallow)
-    if not isinstance(pretrained, bool):
+    from_file = not isinstance(pretrained, bool)
+    random_start: dict[str, Tensor] = {}
+    if from_file:
         options["pretrained_cfg_overlay"] = {"file": str(pretrained), "custom_load": False}
-    with torch.random.fork_rng([], enabled=bool(pretrained)):
-        net = timm.create_model(name, features_only=True, **options)
-    if pretrained:
-        fresh = net.state_dict()
-        try:
-            net = timm.create_model(name, pretrained=True, features_only=True, **options)
-        except Exception as error:  # as for GoogLeNet
-            raise _loading_error(name, pretrained, " ".join(str(error).split())) from error
-        # timm only logs a weight that the file lacks. Both networks drew the same random start, which gives it away.
-        for key, weight in net.named_parameters():
-            if weight.dim() > 1 and weight.std() > 0 and torch.equal(weight, fresh[key]):
-                raise _loading_error(name, pretrained, f"it has no {key}")
+        with torch.random.fork_rng([]):
+            random_start = dict(timm.create_model(name, features_only=True, **options).named_parameters())
+    try:
+        net: Any = timm.create_model(name, pretrained=bool(pretrained), features_only=True, **options)
+    except Exception as error:  # as for GoogLeNet
+        raise _loading_error(name, pretrained, " ".join(str(error).split())) from error
+    # timm only logs a weight that a file lacks. Both networks drew the same random start, which gives it away.
+    for key, weight in random_start.items():
+        if weight.dim() > 1 and weight.std() > 0 and torch.equal(weight, net.get_parameter(key)):
+            raise _loading_error(name, pretrained, f"it has no {key}")
+    if isinstance(net, timm.models.FeatureHookNet):
+        net.hooks._feature_outputs = _ByThread()
     config: Any = net.pretrained_cfg
     return Backbone(net, channels, config["mean"], config["std"], axis)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 UNDECIDED = -0.1  # the most that a pair scores with no evidence; it is below a threshold of 0
 LEAST_EVIDENCE = 0.01  # keeps the order of a poor picture's matches
+DOUBT = 8  # people; with this many, log-odds are half of what they seem
 # For contrast, detail and brightness: the level at which evidence begins, and that from which it is full.
 # Every picture of CUHK01, CUHK03, VIPeR and PRID2011 lies above the second.
 RAMPS = ((6.0, 9.5), (1.0, 3.0), (48.0, 80.0))
@@ -18,6 +19,11 @@ class Calibration(NamedTuple):
 
     people: int = 0
     source: str = ""
+
+    @property
+    def trust(self) -> float:
+        """The share of the fitted log-odds that the score keeps."""
+        return self.people / (self.people + DOUBT) if self.people else 1
 
     @property
     def ceiling(self) -> float:
@@ -31,7 +37,7 @@ class Calibration(NamedTuple):
 
 def evidence_of(measures: Tensor, ramps: Tensor) -> Tensor:
     """[N] from 0 to 1, from `ops.pixels.measures` and RAMPS."""
-    return ((measures - ramps[:, 0]) / (ramps[:, 1] - ramps[:, 0])).amin(1).clamp(LEAST_EVIDENCE, 1)
+    return ((measures - ramps[:, 0]) / (ramps[:, 1] - ramps[:, 0])).amin(1).clamp(LEAST_EVIDENCE, 1.0)
 
 
 def discounted(scores: Tensor, evidence: Tensor) -> Tensor:

@@ -115,6 +115,14 @@ def _learns_statistics(norm: nn.Module) -> bool:
     return bool(norm.training and norm.track_running_stats and norm.momentum is not None)
 
 
+def channels_last(module: Module) -> Module:
+    """Stores the convolutions' weights that way. `module.to` would fail on a buffer of five axes, such as Swin's."""
+    for conv in module.modules():
+        if isinstance(conv, nn.Conv2d):
+            conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return module
+
+
 def initialise_for_relu(layers: Iterable[nn.Module]) -> None:
     for layer in layers:
         if isinstance(layer, nn.Conv2d | nn.Linear):

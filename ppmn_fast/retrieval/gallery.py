@@ -102,7 +102,8 @@ class Gallery:
     @property
     def threshold(self) -> float:
         """The default: a match must outweigh the odds against any one of so many people, as far as the model can."""
-        return min(math.log(max(len(self), 1)), CEILING_SHARE * self.model.network.calibration.ceiling)
+        calibration = self.model.network.calibration
+        return min(calibration.trust * math.log(max(len(self), 1)), CEILING_SHARE * calibration.ceiling)
 
     def add(self, name: str, pictures: Pictures) -> None:
         """Adds a person, or more pictures of one. Pictures are files, Pillow images or arrays, or a uint8 batch."""

@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ppmn_fast.models.certainty import Calibration
+
 SHARES = np.arange(0.05, 1, 0.05).tolist()  # of the first score, with both at one spread
 SHARPNESSES = np.geomspace(0.5, 16, 16).tolist()
 USUAL_SHARE, PRIOR = 0.3, 40  # which a handful of people cannot overrule
-DOUBT = 8  # people; with this many, log-odds are half of what they seem
 
 
 def fit_log_odds(true_scores: Tensor, stranger_scores: Tensor, people: int) -> Tensor:
@@ -38,7 +39,7 @@ def fit_log_odds(true_scores: Tensor, stranger_scores: Tensor, people: int) -> T
         return total.detach()
 
     optimizer.step(loss)
-    return line().detach().float() * people / (people + DOUBT)
+    return line().detach().float() * Calibration(people).trust
 
 
 def fit_mixture(parts: Tensor, same: Tensor, strangers: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from ppmn_fast.data.dataset import Dataset
 from ppmn_fast.devices import pick_device, pick_dtype
 from ppmn_fast.files import PathLike, sole_writer
 from ppmn_fast.inference.model import PPMN, load
+from ppmn_fast.nn.layers import channels_last
 from ppmn_fast.ops.chooser import chooser_for
 from ppmn_fast.training.fast import FastRecipe
 from ppmn_fast.training.folder import Checkpoint, Log, RunFolder
@@ -207,7 +208,7 @@ def train(
         torch.manual_seed(chosen.seed)
         checkpoint = folder.read_checkpoint(backend) if resume and folder.checkpoint.exists() else None
         model = checkpoint.model if checkpoint else initial_model(chosen, dataset, backend)
-        model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        channels_last(model.to(device))
         if device.type == "cuda":
             stack.enter_context(_repeatable(folder, device))
         chosen = _settled(chosen, model, dataset, started)
