@@ -46,16 +46,30 @@ def _blocks(update: Tensor) -> Tensor:
 def directions(updates: Sequence[Tensor]) -> list[Tensor]:
     """Each weight's update with its output channels made orthogonal, block by block."""
     blocks, results = [_blocks(update) for update in updates], list(updates)
-    is_tall = [x.shape[1] > x.shape[2] for x in blocks]
-    by_side = defaultdict(list)
+    # Matrices of one shape go in one batch, and batches of one height share the work on Gram matrices.
+    alike: dict[int, dict[torch.Size, list[int]]] = defaultdict(lambda: defaultdict(list))
     for number, x in enumerate(blocks):
-        by_side[min(x.shape[1:])].append(number)
-    for numbers in by_side.values():
-        wide = [blocks[number].mT if is_tall[number] else blocks[number] for number in numbers]
-        for number, x in zip(numbers, orthogonalised(wide)):
-            shape = updates[number].movedim(1, -1).shape
-            results[number] = (x.mT if is_tall[number] else x).reshape(shape).movedim(-1, 1)
+        alike[min(x.shape[1:])][x.shape[1:]].append(number)
+    for side, by_shape in alike.items():
+        batches = [
+            torch.cat([blocks[n] for n in numbers]) if numbers[1:] else blocks[numbers[0]]
+            for numbers in by_shape.values()
+        ]
+        wide = orthogonalised([x if x.shape[1] == side else x.mT for x in batches])
+        for (shape, numbers), batch in zip(by_shape.items(), wide):
+            parts = (batch if shape[0] == side else batch.mT).split([len(blocks[n]) for n in numbers])
+            for number, part in zip(numbers, parts):
+                results[number] = part.reshape(updates[number].movedim(1, -1).shape).movedim(-1, 1)
     return results
+
+
+def _cast(tensors: list[Any], dtype: torch.dtype) -> list[Tensor]:
+    """In one launch on a GPU."""
+    if tensors[0].dtype == dtype:
+        return tensors
+    out = [torch.empty_like(x, dtype=dtype) for x in tensors]
+    torch._foreach_copy_(out, tensors)
+    return out
 
 
 def _lengths(tensors: Sequence[Tensor]) -> Tensor:
@@ -85,7 +99,7 @@ class Muon(torch.optim.Optimizer):
         grads, averages = [w.grad for w in weights], [self.state[w]["average"] for w in weights]
         torch._foreach_lerp_(averages, grads, 1 - MOMENTUM)
         torch._foreach_lerp_(grads, averages, MOMENTUM)
-        torch._foreach_copy_(grads, directions([grad.to(self.dtype) for grad in grads]))
+        torch._foreach_copy_(grads, directions(_cast(grads, self.dtype)))
         norms = _lengths(weights)
         steps = -torch.stack([torch.as_tensor(rate) for rate in rates.values()]) * norms / (_lengths(grads) + 1e-12)
         torch._foreach_addcmul_(weights, grads, list(steps))
