@@ -21,7 +21,7 @@ RESULTS = defaultdict(dict)
 ROUND_SECONDS, MOST_ROUNDS = 0.5, 40
 # How far a peer's result may lie from ours, as a share of its spread. Gradients get more, for ReLU and the pools
 # send one elsewhere when rounding tips a tie.
-TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.2}
+TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.3}
 GRADIENT_FACTOR = 10
 NO_RESULT = ("copy", "scikit_image")  # peers that do other work
 

@@ -39,7 +39,7 @@ def openvino(path, example, precision):
         others = {op.get_type_name() for op in graph.get_ops()} - {"Convolution", "MatMul", "Add", "Relu", "MaxPool"}
         feed, scope = (
             {name: x.numpy() for name, x in zip(names, example)},
-            nncf.IgnoredScope(types=sorted(others), validate=False),
+            nncf.Scope(types=sorted(others), validate=False),
         )
         graph = nncf.quantize(graph, nncf.Dataset([feed]), subset_size=1, ignored_scope=scope)
     options = {

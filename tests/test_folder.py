@@ -46,6 +46,7 @@ def test_people_are_held_out_and_tested_across_cameras(dataset):
         (lambda text: "Our people, 2026\n,,\n" + text.replace("\n", "\n,,\n\n"), "utf-8"),
         (lambda text: text.replace("path,person,camera", " PATH ,Person,Camera").replace(",p0", ", P0"), "utf-8"),
         (lambda text: text.replace("/", "\\"), "utf-8"),
+        (lambda text: text.replace(",east", "\0\u200b,east"), "utf-8"),
         (lambda text: "\n".join([text.splitlines()[0], *text.splitlines()[:0:-1]]), "utf-8"),
         (lambda text: "\n".join(",".join(['"a, b"', *line.split(",")[::-1]]) for line in text.splitlines()), "utf-8"),
     ],

@@ -12,16 +12,20 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from ppmn_fast import Index, load, train
+from ppmn_fast import Gallery, Index, load, train, update_index
 from ppmn_fast.training import fast
 from ppmn_fast.training.folder import RunFolder
 from ppmn_fast.training.run import _facts
 from ppmn_fast.training.settings import settings_from
 
 
-@pytest.fixture(params=[1, 2])
+def read_record(version):
+    return json.loads(Path(__file__).with_name(f"format_version_{version}.json").read_text())
+
+
+@pytest.fixture(params=[1, 2, 3])
 def recorded(request):
-    return json.loads(Path(__file__).with_name(f"format_version_{request.param}.json").read_text())
+    return read_record(request.param)
 
 
 def made_up(key, shape):
@@ -36,9 +40,12 @@ def made_up(key, shape):
     return torch.tensor(1 + values / 4 if key.endswith(("running_var", "weight", "weights")) else values / 8)
 
 
+def tensors_of(record):
+    return {key: made_up(key, tuple(map(int, shape.split()))) for key, shape in record["shapes"].items()}
+
+
 def write(path, record):
-    tensors = {key: made_up(key, tuple(map(int, shape.split()))) for key, shape in record["shapes"].items()}
-    save_file(tensors, path, {"ppmn_fast": json.dumps(record["header"])})
+    save_file(tensors_of(record), path, {"ppmn_fast": json.dumps(record["header"])})
     return path
 
 
@@ -52,24 +59,40 @@ def scores_of(model):
     return model.score(images[:1], images)[0].tolist()
 
 
-def index_scores(folder, model):
-    write(folder / "model.safetensors", model)
-    rng = np.random.RandomState(1)
-    rows = (
-        rng.randint(-127, 128, 50 * 1024).astype("i1").tobytes() + rng.uniform(0, 0.02, 1024).astype("<f2").tobytes()
+def stored_rows(model):
+    rng, channels = np.random.RandomState(1), 64 if model["header"]["config"]["head"] == "slim" else 1024
+    maps = [
+        rng.randint(-127, 128, 50 * channels).astype("i1").tobytes()
+        + rng.uniform(0, 0.02, channels).astype("<f2").tobytes()
         for _ in range(3)
-    )
-    (folder / "maps.bin").write_bytes(b"".join(rows))
-    (folder / "embeddings.bin").write_bytes(rng.uniform(-0.07, 0.07, (3, 512)).astype("<f2").tobytes())
+    ]
+    return maps, rng.uniform(-0.07, 0.07, (3, 512)).astype("<f2")
+
+
+def index_scores(folder, model, version, gallery="/gallery"):
+    write(folder / "model.safetensors", model)
+    maps, embeddings = stored_rows(model)
+    (folder / "maps.bin").write_bytes(b"".join(maps))
+    (folder / "embeddings.bin").write_bytes(embeddings.tobytes())
     with closing(sqlite3.connect(folder / "catalogue.sqlite")) as database:
         database.executescript(f"""
             CREATE TABLE facts (model TEXT, folder BLOB, generation INTEGER);
             CREATE TABLE pictures (row INTEGER PRIMARY KEY, path BLOB, stamp TEXT, state INTEGER);
-            INSERT INTO facts VALUES ('{model["digest"]}', CAST('/gallery' AS BLOB), 1);
+            INSERT INTO facts VALUES ('{model["digest"]}', CAST('{gallery}' AS BLOB), 1);
             INSERT INTO pictures VALUES (0, CAST('a.jpg' AS BLOB), '', 1), (1, CAST('staged.jpg' AS BLOB), '', 0),
                 (2, CAST('b.jpg' AS BLOB), '', 1);
             PRAGMA user_version = 1;
         """)
+        if version == 2:
+            for column in ("maps_sum INTEGER", "embedding_sum INTEGER", "fingerprint INTEGER", "evidence REAL"):
+                database.execute(f"ALTER TABLE pictures ADD COLUMN {column}")
+            database.executemany(
+                "UPDATE pictures SET maps_sum = ?, embedding_sum = ?, fingerprint = 7, evidence = 1 WHERE row = ?",
+                [(zlib.crc32(maps[row]), zlib.crc32(embeddings[row]), row) for row in range(3)],
+            )
+            database.executescript(
+                "CREATE TABLE folders (path BLOB PRIMARY KEY, identity TEXT); PRAGMA user_version = 2"
+            )
     Image.fromarray(pixels()[0]).save(folder / "probe.png")
     return dict(Index(folder, "cpu").search([folder / "probe.png"])[0])
 
@@ -83,7 +106,43 @@ def test_model(recorded, name, tmp_path):
 
 
 def test_index(recorded, tmp_path):
-    assert index_scores(tmp_path, recorded["models"]["fast"]) == pytest.approx(recorded["index"], abs=2e-4)
+    scores = index_scores(tmp_path, recorded["models"]["fast"], recorded.get("index_version", 1))
+    assert scores == pytest.approx(recorded["index"], abs=2e-4)
+
+
+def test_an_index_of_version_1_migrates_and_loses_nothing(tmp_path):
+    record, index, gallery = read_record(2)["models"]["fast"], tmp_path / "index", tmp_path / "gallery"
+    for folder in (index, gallery):
+        folder.mkdir()
+    before = index_scores(index, record, 1, gallery)
+    assert update_index(load(index), gallery, index)[:4] == (0, 0, 0, 2)  # its disk is not mounted
+    assert dict(Index(index).search(index / "probe.png")[0]) == before
+    for name, picture in zip(("a.jpg", "b.jpg"), pixels()):
+        Image.fromarray(picture).save(gallery / name, "PNG")
+    assert update_index(load(index), gallery, index)[:4] == (0, 2, 0, 0)
+    after = dict(Index(index).search(index / "probe.png")[0])
+    assert [after[path] for path in sorted(before)] == pytest.approx(record["scores"][:2], abs=0.01)
+    with closing(sqlite3.connect(index / "catalogue.sqlite")) as database:
+        assert database.execute(
+            "SELECT user_version, COUNT(maps_sum) FROM pragma_user_version, pictures"
+        ).fetchone() == (2, 2)
+
+
+def test_gallery(tmp_path):
+    recorded = read_record(3)
+    model = recorded["models"]["fast"]
+    maps, embeddings = stored_rows(model)
+    parts = {"maps": b"".join(maps), "embeddings": embeddings.tobytes(), "evidence": np.ones(3, "<f4").tobytes()}
+    tensors = {f"records/{name}": torch.tensor(list(data), dtype=torch.uint8) for name, data in parts.items()}
+    tensors |= {f"model/{key}": tensor for key, tensor in tensors_of(model).items()}
+    header = {"kind": "gallery", "format_version": 1, "owners": ["a", "a", "b"], "digest": model["digest"]}
+    header |= {"model": model["header"], "checksums": list(map(zlib.crc32, parts.values()))}
+    save_file(tensors, tmp_path / "people", {"ppmn_fast": json.dumps(header)})
+    gallery = Gallery.load(tmp_path / "people")
+    gallery.remove("a")
+    assert gallery.identify(pixels()[:1], threshold=-9) == [
+        ("b", pytest.approx(recorded["index"]["/gallery/b.jpg"], abs=2e-4))
+    ]
 
 
 def test_run_and_checkpoint(recorded, dataset, tmp_path):
@@ -99,7 +158,8 @@ def test_run_and_checkpoint(recorded, dataset, tmp_path):
     weights = dict(stage.step.objective.named_parameters())
     for key in (key for key in record["shapes"] if key.startswith("optimizers/")):
         place, _, name = key.removeprefix("optimizers/").rpartition(".")
-        state = stage.optimizers[int(place[0])].state[weights[record["places"][place]]][name]
+        weight = weights[record["places"][place] if "places" in record else place]
+        (state,) = [optimizer.state[weight][name] for optimizer in stage.optimizers if weight in optimizer.state]
         assert torch.equal(state, made_up(key, state.shape))
     assert _facts(dataset).keys() == recorded["run"]["facts"].keys()
     assert recorded["run"]["settings"].items() <= folder.read_settings()["settings"].items()

@@ -16,13 +16,18 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Step = Callable[[], object]
+COPIES = ("clone", "repeat", "_unsafe_view")
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
+
+
+def _memory(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
 
 
 def _is_view_of(out: Tensor | list[Tensor], x: Tensor) -> bool:
     """Some ops give a view when they can, and else a copy."""
     first = out[0] if isinstance(out, list) else out
-    return first.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
+    return _memory(first) == _memory(x)
 
 
 def _run_into(out: Tensor, op: Any, arguments: Any, options: Any) -> None:
@@ -37,6 +42,7 @@ class Recording(TorchDispatchMode):
         self.repeatable = True
         self._steps: list[Step] = []
         self._kept: list[object] = []
+        self._indices: set[int] = set()  # the memory of ranges and their copies, which are the same on every call
         self._spare: dict[int, list[np.ndarray]] = defaultdict(list)
 
     def add_launch(self, launch: Step, tables: object) -> None:
@@ -53,15 +59,19 @@ class Recording(TorchDispatchMode):
         return torch.frombuffer(aligned, dtype=dtype).view(shape)
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        out = op(*arguments, **(options or {}))
+        out, name = op(*arguments, **(options or {})), op.overloadpacket.__name__
         if torch.Tag.inplace_view in op.tags:
             self.repeatable = False
         elif op._schema.is_mutable:
             self._steps.append(partial(op, *arguments, **(options or {})))
-        elif op.overloadpacket.__name__ in ALLOCATIONS:
+            self.repeatable &= not isinstance(out, Tensor) or _memory(out) not in self._indices
+        elif name in ALLOCATIONS:
             self._kept.append(out)
         elif op.is_view and _is_view_of(out, arguments[0]):
             pass
+        elif name == "arange" or (name in COPIES and _memory(arguments[0]) in self._indices):
+            self._indices.add(_memory(out))
+            self._kept.append(out)
         elif isinstance(out, Tensor):
             self._steps.append(partial(_run_into, out, op, arguments, options or {}))
         elif op is not torch.ops.aten.promote_types.default:  # a value that Python may branch on, or several results

@@ -22,8 +22,9 @@ class Entry(NamedTuple):
 
 
 def label(text: str) -> str:
-    """A name without the differences that typing leaves: letter case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    """A name without the differences that typing leaves: letter case, spacing, Unicode form and invisible marks."""
+    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return plain if plain.isprintable() else "".join(filter(str.isprintable, plain)).strip()
 
 
 def _text(path: Path) -> str:

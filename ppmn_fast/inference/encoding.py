@@ -25,7 +25,7 @@ class Encoding:
     evidence: Tensor
 
     def __len__(self) -> int:
-        return len(self.evidence)
+        return self.evidence.shape[0]
 
     def __getitem__(self, which: Any) -> "Encoding":
         return self.map(lambda x: x[[which] if isinstance(which, int) else which])

@@ -81,13 +81,13 @@ class Scorer(nn.Module):
     def score(self, probes: Inputs, gallery: Inputs, by: str = "both") -> Tensor:
         """[Q, G] log-odds that two pictures show one person. by="matcher" is the logit, and "embedding" the cosine."""
         a, b = self._checked_sides(probes, gallery, by)
-        out, (for_probes, for_gallery) = self._empty_scores(len(a), len(b)), self._sides(by)
-        most = ENCODING_BYTES // self.bytes_per_side
+        most, (for_probes, for_gallery) = ENCODING_BYTES // self.bytes_per_side, self._sides(by)
         with self._inference():
             if 0 < len(a) <= most // 2:
                 a = self._encoded(a, for_probes)
                 if 0 < len(a) * len(b) <= self._pairs_at_once(by):
                     return self.score_all(a, self._encoded(b, for_gallery), by)
+            out = self._empty_scores(len(a), len(b))
             for columns in spans(len(b), most):
                 held = self._encoded(b[columns], for_gallery)
                 for rows in spans(len(a), most // 2):
