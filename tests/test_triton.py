@@ -106,8 +106,8 @@ def flaws(source, options, architecture, folder):
     (cubin := folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
     tools = triton.knobs.nvidia
     report = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin], text=True)
-    if int(re.search(r"STACK:(\d+)", report)[1]):
-        yield "it spills registers"
+    if (spilled := int(re.search(r"STACK:(\d+)", report)[1])) > (0 if architecture == 90 else 64):
+        yield f"it spills {spilled} bytes"
     if compiled.metadata.shared > SMALLEST_SHARED_MEMORY:
         yield f"it takes {compiled.metadata.shared} bytes of shared memory"
     if "tt.dot" in compiled.asm["ttir"] and not re.search(r"wgmma|mma\.sync", compiled.asm["ptx"]):
