@@ -20,7 +20,7 @@ def descents(objectives, optimizers, batch, dtype):
     On a GPU each replays as a graph, as it does in `ppmn train`, so they are run until it is captured.
     """
     steps = [partial(Descent(one, optimizers, lambda _: batch, lambda _: 0, dtype), 0, None) for one in objectives]
-    for step in steps * (4 if GPU else 1):
+    for step in steps[::-1] * (4 if GPU else 1):  # the optimisers read the last one's rates, so that sets them first
         step()
     return steps
 

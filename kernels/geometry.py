@@ -64,7 +64,10 @@ class Branch(NamedTuple):
 
     def real_taps(self, height: int, width: int) -> int:
         """Products for each map, padding left out: 364 of 450 for rate 1 on 10x5."""
-        return sum(tap.reach(height, width).area for tap in self.taps())
+        rows = columns = 0
+        for step in range(-self.reach, self.reach + 1, self.rate):
+            rows, columns = rows + max(height - abs(step), 0), columns + max(width - abs(step), 0)
+        return rows * columns
 
 
 def branches_of(weights: Sequence[Tensor], rates: Sequence[int], stride: int = 1) -> tuple[Branch, ...]:

@@ -93,9 +93,14 @@ def table(rows: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.
     return made[0]
 
 
+def ceil_div(count: int, size: int) -> int:
+    """triton.cdiv costs as much Python as a launch."""
+    return -(-count // size)
+
+
 def padded(size: int) -> int:
     """The smallest side that tl.dot takes."""
-    return max(triton.next_power_of_2(size), 16)
+    return max(1 << (size - 1).bit_length(), 16)
 
 
 def compute_dtype(dtype: torch.dtype, *depths: int) -> torch.dtype:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ppmn_fast.kernels.geometry import PairGrads, Pairs, Pooling
-from ppmn_fast.kernels.launching import launch
+from ppmn_fast.kernels.launching import ceil_div, launch
 
 DEAD = tl.constexpr(255)  # the winner of a window whose ReLU is shut
 
@@ -115,5 +115,5 @@ def add_pair_grads(pairs: Pairs, grad: Tensor, sums: PairGrads) -> None:
     """Adds the gradient of each pair's hidden map to those of its two maps."""
     size = grad[0].numel()
     for side in each_side(pairs, sums):
-        grid = len(side[0]) * triton.cdiv(size, 1024)
+        grid = len(side[0]) * ceil_div(size, 1024)
         launch(_add_pair_grads, (grid,), *side, grad, SIZE=size, SYMMETRIC=pairs.symmetric, BLOCK=1024)

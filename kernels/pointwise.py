@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ppmn_fast.kernels.geometry import PairGrads, Pairs, Pooling
-from ppmn_fast.kernels.launching import UNPIPELINED, Blocks, launch, multiply_add, padded, precision
+from ppmn_fast.kernels.launching import UNPIPELINED, Blocks, ceil_div, launch, multiply_add, padded, precision
 from ppmn_fast.kernels.pairs import compete, each_side, hidden, pool_constants, store_pooled, through_hidden, unpooled
 from ppmn_fast.kernels.pyramid_conv2d import pack_weights
 
@@ -120,7 +120,7 @@ def pointwise_forward(
     # Keeping the winners takes as many registers again as the maxima.
     columns = min(padded(outputs), 128 if winners is None else 64)
     constants = _constants(pairs, outputs, pooling, Blocks(rows, columns, 32, warps, UNPIPELINED))
-    grid = triton.cdiv(pairs.total, constants["BM"]) * pooling.cells * triton.cdiv(outputs, constants["BN"])
+    grid = ceil_div(pairs.total, constants["BM"]) * pooling.cells * ceil_div(outputs, constants["BN"])
     launch(_forward, (grid,), *pairs[:4], packed, bias, out, winners, pairs.total, **constants)
 
 
@@ -130,9 +130,9 @@ def pointwise_backward(
     (outputs, channels, _, _), packed = weight.shape, pointwise_weights(weight, grad.dtype)
     columns = min(padded(channels), (128, 64, 32)[blocks])
     constants = _constants(pairs, outputs, pooling, Blocks(64, columns, 64, 8 if columns > 64 else 4, UNPIPELINED))
-    down, across = triton.cdiv(outputs, constants["BM"]), triton.cdiv(channels, constants["BN"])
+    down, across = ceil_div(outputs, constants["BM"]), ceil_div(channels, constants["BN"])
     for side in each_side(pairs, sums):
-        grid = len(side[0]) * triton.cdiv(pairs.a.shape[1], constants["BM"]) * across
+        grid = len(side[0]) * ceil_div(pairs.a.shape[1], constants["BM"]) * across
         launch(_map_grad, (grid,), *side, grad, winners, packed, **constants)
     parts = sums.weight.new_empty(min(SPLITS, pairs.total), *sums.weight.shape)
     launch(_weight_grad, (len(parts), down, across), *pairs[:4], grad, winners, parts, pairs.total, **constants)

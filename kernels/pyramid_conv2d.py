@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ppmn_fast.kernels.geometry import Branch, Region, regions
-from ppmn_fast.kernels.launching import launch, multiply_add, precision, product_blocks, table
+from ppmn_fast.kernels.launching import ceil_div, launch, multiply_add, precision, product_blocks, table
 
 Branches = tuple[Branch, ...]
 
@@ -167,13 +167,13 @@ def _convolve_jobs(
     """Longest first. The input's gradient, of `channels`, sums every branch in each job."""
     if channels is None:
         jobs = [
-            _Job(region, number, number + 1, triton.cdiv(branch.width, block))
+            _Job(region, number, number + 1, ceil_div(branch.width, block))
             for number, branch in enumerate(branches)
             for region in regions([branch], height, width)
         ]
     else:
         jobs = [
-            _Job(region, 0, len(branches), triton.cdiv(channels, block)) for region in regions(branches, height, width)
+            _Job(region, 0, len(branches), ceil_div(channels, block)) for region in regions(branches, height, width)
         ]
     jobs.sort(
         key=lambda j: (
@@ -193,20 +193,15 @@ def _weight_grad_jobs(branches: Branches, height: int, width: int, block: int, d
         for number, branch in enumerate(branches)
         for tap in branch.taps()
         for reach in [tap.reach(height, width)]
-        for row_block in range(triton.cdiv(branch.width, block))
+        for row_block in range(ceil_div(branch.width, block))
     ]
     return table(sorted(jobs, key=lambda job: -job[2] * job[3]), device)
 
 
 def pack_weights(weights: Sequence[Tensor], dtype: torch.dtype, transposed: bool = False) -> Tensor:
     """Both directions read one layout, which is that of a channels-last weight."""
-    parts = [weight.flatten(2).transpose(1, 2) for weight in weights]
-    if len(parts) == 1 and parts[0].dtype == dtype:
-        return parts[0].contiguous()
-    packed = parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=dtype)
-    for target, part in zip(packed.split([len(part) for part in parts]), parts):
-        target.copy_(part)
-    return packed
+    joined = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+    return joined.to(dtype, memory_format=torch.channels_last).flatten(2).transpose(1, 2).contiguous()
 
 
 def convolve(
@@ -224,7 +219,7 @@ def convolve(
     shape = product_blocks(out.dtype, blocks)
     job_table, jobs = _convolve_jobs(branches, height, width, shape.columns, outputs if backward else None, out.device)
     branch_table, align = _branch_table(branches, out.device)
-    grid = sum(triton.cdiv(images * job.region.area, shape.rows) * job.column_blocks for job in jobs)
+    grid = sum(ceil_div(images * job.region.area, shape.rows) * job.column_blocks for job in jobs)
     launch(
         _convolve, (grid,), sources[0], sources[-1], packed, bias, addend, out, job_table, branch_table, images,
         H=height, W=width, IN=channels, OUT=outputs, SIZE=branches[0].size, SOURCES=len(sources), JOBS=len(job_table),
@@ -245,7 +240,7 @@ def weight_grad(grad: Tensor, sources: Sequence[Tensor], branches: Branches, out
         _branch_table(branches, grad.device),
     )
     launch(
-        _weight_grad, (len(jobs) * len(sources) * triton.cdiv(channels, shape.columns),),
+        _weight_grad, (len(jobs) * len(sources) * ceil_div(channels, shape.columns),),
         grad, sources[0], sources[-1], out, jobs, branch_table, images,
         H=height, W=width, IN=channels, OUT=grad.shape[3], SIZE=branches[0].size, SOURCES=len(sources),
         ALIGN=align, PRECISION=precision(grad.dtype), **shape.options(),

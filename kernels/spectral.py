@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ppmn_fast.kernels.fourier import Transform
 from ppmn_fast.kernels.geometry import Pairs, Pooling
-from ppmn_fast.kernels.launching import launch, padded, table
+from ppmn_fast.kernels.launching import ceil_div, launch, padded, table
 from ppmn_fast.kernels.pairs import compete, hidden, pool_constants, relu, store_pooled, unpooled
 from ppmn_fast.kernels.pyramid_conv2d import pack_weights
 
@@ -131,7 +131,7 @@ def _launch(kernel: Any, matrix: Tensor, positions: int, out: Tensor, *tensors: 
     count, rows, channels = out.shape
     m, k = matrix.shape[-2:]
     block = min(padded(channels), 128 if matrix.itemsize == 2 and max(m, k) <= WIDEST else 16)
-    grid = triton.cdiv(count, RUN.value) * triton.cdiv(channels, block)
+    grid = ceil_div(count, RUN.value) * ceil_div(channels, block)
     sizes = {"CHANNELS": channels, "FROM": positions, "TO": rows, "M": m, "K": k, "BLOCK": block}
     launch(kernel, (grid,), *tensors, matrix, count, **{"num_warps": 8, "num_stages": 2, **sizes, **constants})
 

@@ -34,6 +34,10 @@ class Problem(NamedTuple):
     function: Function
     inputs: Sequence[Tensor]
 
+    @property
+    def key(self) -> str:
+        return f"{self.name}, up to {bucket(self.batch)}"
+
     def results(self, route: Route, dtype: torch.dtype | None = None) -> list[Tensor]:
         """The value, and the gradients that the real call will need. It leaves the real inputs' gradients alone."""
         wants_grad = [x.requires_grad and torch.is_grad_enabled() for x in self.inputs]
@@ -99,11 +103,14 @@ class Chooser:
         found = (self.choices.get(f"{name}, up to {bucket(4**power)}") for power in range(6, 1, -1))
         return next(filter(None, found), None)
 
+    def known(self, problem: Problem) -> Route | None:
+        return (self._run_choices if self._run_file else self.choices).get(problem.key)
+
     def choice(self, problem: Problem, candidates: Sequence[Route], may_measure: bool = True) -> Route:
-        key = f"{problem.name}, up to {bucket(problem.batch)}"
+        key = problem.key
         with self._lock:
-            if key in self._run_choices:
-                return self._run_choices[key]
+            if route := self.known(problem):
+                return route
             if key not in self.choices:
                 # A diverged or empty batch would condemn a sound kernel.
                 if not may_measure or not problem.batch or not all(x.isfinite().all() for x in problem.inputs):
@@ -164,8 +171,11 @@ def measured(problem: Problem, candidates: Sequence[Route]) -> Route:
     device = problem.inputs[0].device
     if torch.compiler.is_compiling():
         return Route(*_measured_before(device, problem.name))
+    chooser = chooser_for(device)
+    if route := chooser.known(problem):
+        return route
     with torch.cuda.device(device):
-        return chooser_for(device).choice(problem, candidates, not torch.cuda.is_current_stream_capturing())
+        return chooser.choice(problem, candidates, not torch.cuda.is_current_stream_capturing())
 
 
 def triton_routes(spectral: bool) -> list[Route]:

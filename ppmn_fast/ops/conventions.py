@@ -14,8 +14,9 @@ def check_maps(name: str, x: Tensor, channels: int | None = None) -> None:
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
-    autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if autocast and x.dtype != torch.float64 else x.dtype
+    kind = x.device.type
+    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if autocast and x.dtype != torch.float64 else x.dtype
 
 
 def common_dtype(x: Tensor, others: Sequence[Tensor]) -> torch.dtype:
@@ -26,7 +27,7 @@ def common_dtype(x: Tensor, others: Sequence[Tensor]) -> torch.dtype:
             raise ValueError(
                 f"the input is on {x.device} but another tensor is on {other.device}; move them to one device"
             )
-        if not other.is_floating_point() or working_dtype(other) != dtype:
+        if other.dtype != x.dtype and (not other.is_floating_point() or working_dtype(other) != dtype):
             raise TypeError(f"the input is {x.dtype} but another tensor is {other.dtype}; cast them or use autocast")
     return dtype
 

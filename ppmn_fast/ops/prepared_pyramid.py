@@ -39,8 +39,8 @@ class PreparedPyramid:
         self.route, self.kernels = route, product_kernels(route.backend, route.blocks)
         self.weights = dict(zip(branches_of(weights, rates, stride), weights))
         self.frozen, self.stride = frozen, stride
-        self.channels, self.outputs = weights[0].shape[1], sum(len(weight) for weight in weights)
-        depths = [self.channels // inputs, *map(len, weights)]
+        self.channels, self.outputs = weights[0].shape[1], sum(branch.width for branch in self.weights)
+        depths = [self.channels // inputs, *(branch.width for branch in self.weights)]
         if frozen:  # no gradient sums over the outputs, and a stem's padded rows may have any length
             depths = [] if self.channels < 16 and max(rates) == 1 else depths[:1]
         self.dtype = self.kernels.compute_dtype(dtype, *depths)

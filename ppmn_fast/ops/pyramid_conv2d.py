@@ -1,13 +1,14 @@
 """Convolutions of several dilation rates over one input, joined on channels."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ppmn_fast.kernels.geometry import branches_of, strided
+from ppmn_fast.kernels.geometry import Branch, branches_of, strided
 from ppmn_fast.ops import chooser, policy
 from ppmn_fast.ops.conventions import check_maps, common_dtype, in_format_of, maps_dtype, to_nhwc, working_dtype
 from ppmn_fast.ops.dispatch import Route, choose, choose_for_inference, noted
@@ -168,12 +169,15 @@ def problem(sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequenc
     return chooser.Problem(name, sources[0].shape[0], function, inputs)
 
 
+@cache
+def _candidates(branches: tuple[Branch, ...], shape: tuple[int, ...], dtype: torch.dtype) -> list[Route]:
+    """The spectral algorithm is one if it would pay on a large batch."""
+    return chooser.triton_routes(all(policy.spectral_pays("triton", one, (1 << 20, *shape), dtype) for one in branches))
+
+
 def _measured(sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int], dtype: torch.dtype) -> Route:
-    routes = []
-    if not torch.compiler.is_compiling():
-        shape = (1 << 20, *sources[0].shape[2:], weights[0].shape[1])
-        spectral = all(policy.spectral_pays("triton", branch, shape, dtype) for branch in branches_of(weights, rates))
-        routes = chooser.triton_routes(spectral)
+    shape = *sources[0].shape[2:], weights[0].shape[1]
+    routes = [] if torch.compiler.is_compiling() else _candidates(branches_of(weights, rates), shape, dtype)
     return chooser.measured(problem(sources, weights, rates), routes)
 
 
