@@ -1,5 +1,6 @@
 """Pictures of results: probes beside their matches, and the regions that decided a comparison."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,22 +13,25 @@ from ppmn_fast.files import PathLike, replacing
 from ppmn_fast.picture_size import HEIGHT, WIDTH
 from ppmn_fast.retrieval.index import Match
 
-GAP, LINE, NAME_LETTERS = 10, 13, 14
+GAP, LINE, NAME_LETTERS = 10, 13, 15
 MOST_PICTURES = 2500
 Cell = tuple[np.ndarray | None, list[str]]  # a picture, and the lines below it
 
 
-def _name(path: PathLike) -> list[str]:
-    """The end of a path, on two short lines."""
-    parts = (Path(path).parent.name + "/", Path(path).name)
-    return [ascii(part if len(part) <= NAME_LETTERS else f"..{part[2 - NAME_LETTERS :]}")[1:-1] for part in parts]
+def _names(paths: Sequence[PathLike]) -> list[list[str]]:
+    """The part of each path that tells it from the others, on two short lines."""
+    whole = [Path(path).absolute() for path in paths]
+    shared = os.path.commonpath([path.parent for path in whole]) if whole else ""
+    texts = [ascii(path.relative_to(shared).as_posix())[1:-1] for path in whole]
+    ends = [text if len(text) <= 2 * NAME_LETTERS else f"..{text[2 - 2 * NAME_LETTERS :]}" for text in texts]
+    return [[text[:NAME_LETTERS], text[NAME_LETTERS:]] for text in ends]
 
 
-def _match_cell(match: Match) -> Cell:
+def _match_cell(match: Match, name: list[str]) -> Cell:
     try:
-        return decode(match.path), [f"{match.score:+.1f}", *_name(match.path)]
+        return decode(match.path), [f"{match.score:+.1f}", *name]
     except PictureError:  # moved or deleted since it was indexed
-        return None, [f"{match.score:+.1f} (gone)", *_name(match.path)]
+        return None, [f"{match.score:+.1f} (gone)", *name]
 
 
 def draw_matches(probes: Sequence[PathLike], results: Sequence[Sequence[Match]], path: PathLike) -> None:
@@ -35,9 +39,9 @@ def draw_matches(probes: Sequence[PathLike], results: Sequence[Sequence[Match]],
     if len(probes) * (1 + max(map(len, results))) > MOST_PICTURES:
         raise ValueError(f"a sheet holds at most {MOST_PICTURES} pictures; draw fewer probes or matches")
     rows: list[list[Cell]] = []
-    for probe, found in zip(probes, results):
-        matches = [_match_cell(match) for match in found] or [(None, ["nobody"])]
-        rows.append([(decode(probe), ["probe", *_name(probe)]), *matches])
+    for probe, probe_name, found in zip(probes, _names(probes), results):
+        matches = list(map(_match_cell, found, _names([match.path for match in found]))) or [(None, ["nobody"])]
+        rows.append([(decode(probe), ["probe", *probe_name]), *matches])
     across, down = WIDTH + GAP, HEIGHT + 3 * LINE + GAP
     sheet = Image.new("RGB", (GAP + across * max(map(len, rows)), GAP + down * len(rows)), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(10)
