@@ -25,9 +25,9 @@ void normalise(const Maps x, const float* scale, const float* shift, const Maps 
 
 // out[image] = the contrast, detail and brightness of a 160x80 picture, as ops/pixels.py defines them.
 inline void measure(const Maps x, float* out, int threads) {
-  constexpr int BLOCK = 8, ROWS = 20, COLUMNS = 10, LINE = 3 * BLOCK * COLUMNS, LENGTH = 3 * COLUMNS;
+  constexpr int LIT = 52, BLOCK = 8, ROWS = 20, COLUMNS = 10, LINE = 3 * BLOCK * COLUMNS, LENGTH = 3 * COLUMNS;
   parallel_for(x.images, threads, 0, [=](Index image, void*) {
-    float blocks[ROWS * LENGTH], means[LENGTH] = {}, brightest = 0;
+    float blocks[ROWS * LENGTH], means[LENGTH] = {};
     for (int row = 0; row < ROWS; ++row) {
       uint16_t sums[LINE] = {};
       const uint8_t* from = x.at<uint8_t>(image, 0) + row * BLOCK * LINE;
@@ -43,20 +43,25 @@ inline void measure(const Maps x, float* out, int threads) {
     }
     for (int at = 3; at < LENGTH; ++at) means[at % 3] += means[at];
     for (int at = 0; at < LENGTH; ++at) means[at] = at < 3 ? means[at] / (ROWS * COLUMNS) : means[at % 3];
-    float products = 0, bends = 0;
+    float products = 0, squares = 0, across = 0, down = 0, lit = 0;
     for (int row = 0; row < ROWS; ++row) {
       const float* here = blocks + row * LENGTH;
-#pragma omp simd reduction(max : brightest)
-      for (int at = 0; at < LENGTH; ++at) brightest = here[at] > brightest ? here[at] : brightest;
-#pragma omp simd reduction(+ : bends)
-      for (int at = 3; at < LENGTH - 3; ++at) bends += std::fabs(here[at - 3] + here[at + 3] - 2 * here[at]);
+      for (int at = 0; at < LENGTH; at += 3) lit += std::max({here[at], here[at + 1], here[at + 2]}) > LIT;
+#pragma omp simd reduction(+ : squares)
+      for (int at = 0; at < LENGTH; ++at) squares += (here[at] - means[at]) * (here[at] - means[at]);
+#pragma omp simd reduction(+ : across)
+      for (int at = 3; at < LENGTH - 3; ++at) across += std::fabs(here[at - 3] + here[at + 3] - 2 * here[at]);
       if (row == 0) continue;
 #pragma omp simd reduction(+ : products)
       for (int at = 0; at < LENGTH; ++at) products += (here[at] - means[at]) * (here[at - LENGTH] - means[at]);
+      if (row == ROWS - 1) continue;
+#pragma omp simd reduction(+ : down)
+      for (int at = 0; at < LENGTH; ++at) down += std::fabs(here[at - LENGTH] + here[at + LENGTH] - 2 * here[at]);
     }
-    out[3 * image] = std::sqrt(std::max(products / ((ROWS - 1) * LENGTH), 0.f));
-    out[3 * image + 1] = bends / (ROWS * (LENGTH - 6));
-    out[3 * image + 2] = brightest;
+    const float shared = std::max(products / ((ROWS - 1) * LENGTH), 0.f);
+    const float measures[] = {std::sqrt(shared), shared / (squares / (ROWS * LENGTH) + 1),
+                              across / (ROWS * (LENGTH - 6)), down / ((ROWS - 2) * LENGTH), lit / (ROWS * COLUMNS)};
+    std::copy_n(measures, 5, out + 5 * image);
   });
 }
 

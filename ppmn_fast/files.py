@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -57,9 +59,9 @@ def replacing(path: PathLike, private: bool = False) -> Iterator[Path]:
 
     A file that is replaced keeps its permissions. A new one is its owner's alone if `private`.
     """
-    path = Path(path)
+    suffix, path = Path(path).suffix, Path(os.path.realpath(path))  # a link's file would keep the old contents
     with scratch_folder(path.parent) as scratch:
-        temporary = scratch / f"new{path.suffix}"
+        temporary = scratch / f"new{suffix}"
         yield temporary
         flush_to_disk(temporary)
         if path.exists():
@@ -105,11 +107,16 @@ def check_version(path: PathLike, kind: str, found: Any, version: int) -> None:
         raise ValueError(f"{path} has {kind} format {found}, and this release reads up to {version}; upgrade ppmn-fast")
 
 
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data) if tensor.numel() else 0
+
+
 def save_tensors(
     path: PathLike, kind: str, version: int, tensors: Mapping[str, Tensor], header: dict[str, Any]
 ) -> None:
-    metadata = {"ppmn_fast": json.dumps({"kind": kind, "format_version": version, **header}, sort_keys=True)}
     plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
+    facts = {"kind": kind, "format_version": version, "checksums": {key: _checksum(x) for key, x in plain.items()}}
+    metadata = {"ppmn_fast": json.dumps(facts | header, sort_keys=True)}
     try:
         with replacing(path, private=True) as temporary:
             safetensors.torch.save_file(plain, temporary, metadata)
@@ -127,6 +134,10 @@ def load_tensors(path: PathLike, kind: str, version: int) -> tuple[dict[str, Ten
             if not isinstance(header, dict) or header.get("kind") != kind:
                 raise ValueError(f"{path} is not a ppmn_fast {kind}")
             check_version(path, kind, header.get("format_version"), version)
-            return {key: file.get_tensor(key) for key in file.keys()}, header  # noqa: SIM118  (not a dict)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118  (not a dict)
     except (SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged, or is not a ppmn_fast {kind}: {error}") from error
+    for key, checksum in header.get("checksums", {}).items():  # which older formats lack
+        if key in tensors and _checksum(tensors[key]) != checksum:
+            raise ValueError(f"{path} is damaged: {key} is not what was saved")
+    return tensors, header

@@ -27,6 +27,11 @@ EMPTY = {
     "gradient": lambda: torch.linspace(0, 255, 160).view(160, 1).expand(2, 3, 160, 80),
     "noise": lambda: torch.randint(256, (2, 3, 160, 80)),
     "dark": lambda: people("east", range(2)) // 6,
+    "dark_with_a_lamp": lambda: torch.maximum(
+        people("east", range(2)) // 6, F.pad(torch.full((16, 16), 255), (8, 56, 8, 136))
+    ),
+    "coarse_noise": lambda: read_pictures(torch.randint(256, (2, 32, 16, 3), dtype=torch.uint8).numpy()),
+    "a_bar": lambda: F.pad(torch.full((2, 3, 160, 70), 128), (10, 0)),
 }
 
 

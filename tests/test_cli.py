@@ -90,6 +90,8 @@ def test_index_search_and_compare(ppmn, run, people, tmp_path):
     assert (tmp_path / "why.png").exists()
     assert "overwrite" in ppmn("compare", run, probe, probe, "--picture", probe, status=1)
     assert "overwrite" in ppmn("search", index, probe, "--picture", gallery / "west/0.png", status=1)
+    shutil.copy(probe, gallery / "new.png")
+    assert "overwrite" in ppmn("search", index, probe, "--picture", gallery / "new.png", status=1)
     assert len(json.loads(ppmn("search", index, people / "0001", "--same-person", "--json"))) == 1
 
     gallery.rename(tmp_path / "unmounted")
@@ -123,6 +125,14 @@ def test_evaluation_on_ones_own_pictures_with_a_report(ppmn, run, tmp_path):
     assert ("<script>" in page, "&lt;script&gt;" in page, page.count('class="query"')) == (False, True, 2)
 
 
+def test_a_shortlist_does_not_move_the_reports_thresholds(ppmn, run, people, tmp_path):
+    tables = []
+    for options in ([], ["--shortlist", 2], ["--rerank"]):
+        ppmn("evaluate", run, "folder", "--data", people, "--report", tmp_path, *options)
+        tables.append((tmp_path / "index.html").read_text().partition("False alarms")[2].partition("</table>")[0])
+    assert tables[0] == tables[1] == tables[2] != ""
+
+
 def test_only_regions_that_hold_something_have_influence(run):
     pair = pictures(2)
     pair[0, :, :80] = 114
@@ -141,6 +151,7 @@ def test_only_regions_that_hold_something_have_influence(run):
         "train folder --data {people} --out {tmp}/run --init {run} --backbone-weights {run}/model.safetensors",
         "evaluate {run} folder --data {people} --data {tmp}",
         "evaluate {run} folder --query {people}",
+        "evaluate {run} folder --query {people} --gallery {tmp} --gallery {people}",
         "evaluate {tmp}/none folder --data {people}",
         "evaluate {run} folder --data {people} --backend cupy",
         "evaluate {run} folder --data {people} --shortlist -1",

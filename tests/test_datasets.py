@@ -10,6 +10,7 @@ from ppmn_fast import open_dataset
 from ppmn_fast.data import cache
 from ppmn_fast.data.benchmarks import BENCHMARKS
 from ppmn_fast.data.dataset import shuffled
+from ppmn_fast.data.synthetic import write_people
 
 FILES = {
     "viper": [f"VIPeR/cam_{c}/{3 * p:03d}_{a}.bmp" for p in range(40) for c, a in (("a", 45), ("b", 180))],
@@ -151,6 +152,14 @@ def test_a_picture_whose_name_does_not_fit_is_reported(tmp_path, name):
     download = write(tmp_path, name)
     Image.new("RGB", (4, 8)).save((tmp_path / FILES[name][0]).with_name("odd one.png"))
     assert "odd one.png" in open_dataset(name, download).summary()
+
+
+def test_ones_own_folder_is_not_mistaken_for_a_download_in_it_or_around_it(tmp_path):
+    download = write(tmp_path, "market1501")
+    assert len(open_dataset("folder", download / "bounding_box_train", test_share=0).seen_rows()) == 60
+    write_people(tmp_path, range(2))
+    with pytest.raises(ValueError, match="market1501 and also other pictures"):
+        open_dataset("folder", tmp_path)
 
 
 def test_joined_sets_keep_their_people_apart_and_test_on_the_first(tmp_path, people, dataset):

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from ppmn_fast import open_dataset
+from ppmn_fast import open_dataset, open_test_set
 from ppmn_fast.data.synthetic import write_people
 from ppmn_fast.data.table import read_table
 
@@ -106,6 +106,22 @@ def test_a_flat_folder_of_market_names_gives_the_same_people(folder):
     dataset = open_dataset("folder", flat)
     assert np.array_equal(dataset.fingerprints, expected.fingerprints)
     assert (len(set(dataset.people)), dataset.cameras.tolist()) == (12, expected.cameras.tolist())
+
+
+def test_market_names_give_the_camera_inside_a_persons_folder_too(folder):
+    for path in list(folder.rglob("*.png")):
+        path.rename(path.parents[1] / f"{path.parts[-3]}_c{1 + (path.parts[-2] == 'west')}s1_000151_01.png")
+    dataset = open_dataset("folder", folder)
+    assert (dataset.cameras.tolist(), dataset.problems) == ([0, 1] * 12, [])
+
+
+def test_a_table_of_queries_and_a_folder_agree_on_names(folder):
+    for path in list(folder.iterdir()):
+        (path / "east").rename(path / "East")
+        path.rename(folder / f"P{path.name}")
+    (folder.parent / "query.csv").write_text("path,person,camera\né/P0001/East/0.png,P0001,East\n")
+    dataset = open_test_set(folder.parent / "query.csv", folder)
+    assert (len(set(dataset.people)), len(set(dataset.cameras)), dataset.problems) == (12, 2, [])
 
 
 def test_with_no_test_share_everyone_is_used(folder):

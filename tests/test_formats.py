@@ -135,8 +135,8 @@ def test_gallery(tmp_path):
     parts = {"maps": b"".join(maps), "embeddings": embeddings.tobytes(), "evidence": np.ones(3, "<f4").tobytes()}
     tensors = {f"records/{name}": torch.tensor(list(data), dtype=torch.uint8) for name, data in parts.items()}
     tensors |= {f"model/{key}": tensor for key, tensor in tensors_of(model).items()}
-    header = {"kind": "gallery", "format_version": 1, "owners": ["a", "a", "b"], "digest": model["digest"]}
-    header |= {"model": model["header"], "checksums": list(map(zlib.crc32, parts.values()))}
+    header = {"kind": "gallery", "format_version": 1, "owners": ["a", "a", "b"]}
+    header |= {"model": model["header"], "checksums": {f"records/{key}": zlib.crc32(x) for key, x in parts.items()}}
     save_file(tensors, tmp_path / "people", {"ppmn_fast": json.dumps(header)})
     gallery = Gallery.load(tmp_path / "people")
     gallery.remove("a")

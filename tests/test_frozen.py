@@ -83,6 +83,7 @@ def test_pictures_may_be_paths_images_or_arrays_of_any_sizes(model, tmp_path):
 def test_encodings_join(model):
     a = pictures(5)
     assert_near(model.score(Encoding.cat([model.encode(a[:2]), model.encode(a[2:])]), a), model.score(a, a))
+    assert len(model.encode(a)[torch.tensor(1)]) == 1
     with pytest.raises(ValueError, match="same sides"):
         Encoding.cat([model.encode(a, "probe"), model.encode(a)])
 
@@ -105,3 +106,5 @@ def test_embedding_a_frames_boxes(model):
     assert (embeddings.shape, frozen.embed(frame, []).shape) == ((3, 512), (0, 512))
     with pytest.raises(ValueError, match="not a width and height"):
         frozen.embed(frame, [[50, 50, 20, 40]])
+    with pytest.raises(ValueError, match="in pixels"):
+        frozen.embed(frame, [[0.1, 0.1, 0.5, 0.9]])

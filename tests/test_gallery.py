@@ -52,6 +52,14 @@ def test_a_saved_gallery_gives_the_same_answers_and_notices_damage(gallery, tmp_
         Gallery.load(path)
 
 
+def test_saving_through_a_link_replaces_the_file_behind_it(gallery, tmp_path):
+    gallery.save(tmp_path / "real")
+    (tmp_path / "link").symlink_to("real")
+    gallery.remove("person 101")
+    gallery.save(tmp_path / "link")
+    assert b"person 101" not in (tmp_path / "real").read_bytes()
+
+
 def test_threads_identify_while_others_add_and_remove(gallery):
     probe = [draw_person(102, "east", 5)]
 

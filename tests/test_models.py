@@ -183,7 +183,8 @@ def test_save_and_load(model, tmp_path):
     [
         (lambda tensors, header: tensors.pop("classifier.out.bias"), "Missing key"),
         (lambda tensors, header: header.update(format_version=4), "format 4"),
-        (lambda tensors, header: tensors["score_weights"].fill_(torch.nan), "holds NaN"),
+        (lambda tensors, header: tensors["score_weights"].fill_(torch.nan), "score_weights is not what was saved"),
+        (lambda tensors, header: (tensors["score_weights"].fill_(torch.nan), header.pop("checksums")), "holds NaN"),
         (
             lambda tensors, header: header["config"].update(streams=["sc"], backbone="convnext_xxlarge"),
             "far too few for the backbone",

@@ -103,6 +103,14 @@ def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
         decode(tmp_path / "huge.ppm")
 
 
+def test_a_picture_is_found_under_any_name(tmp_path):
+    for name in ("1", "2.jpg_large"):
+        COLOR.save(tmp_path / name, "JPEG")
+    (tmp_path / "notes").write_text("BM is not a picture")
+    os.mkfifo(tmp_path / "pipe")
+    assert [path.name for path in find_pictures(tmp_path, [])] == ["1", "2.jpg_large"]
+
+
 def test_clutter_and_loops_are_left_out(tmp_path):
     for name in ["b/2.PNG", "a/1.jpg", "a/._1.jpg", "a/Thumbs.db", "__MACOSX/a/1.jpg", ".trash/3.jpg", "a/notes.txt"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -15,8 +15,8 @@ def normalise(pictures: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype
 
 
 def measure(pictures: Tensor) -> Tensor:
-    """The contrast, detail and brightness of 160x80 pictures, [N, 3]."""
-    out = empty(pictures, len(pictures), 3, dtype=torch.float32)
+    """`ops.pixels.measures` of 160x80 pictures."""
+    out = empty(pictures, len(pictures), 5, dtype=torch.float32)
     launch("measure", torch.float32, maps(pictures), out.data_ptr())
     return out
 

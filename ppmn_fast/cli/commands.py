@@ -94,16 +94,19 @@ def _test_set(model: PPMN, name: str, options: dict[str, Any]) -> Dataset:
         )
     if name != "folder" or query is None or gallery is None or data or (split, share) != (None, None):
         raise ValueError("pass either --data, or for the data set folder both --query and --gallery with no split")
-    return ppmn_fast.open_test_set(query, gallery)
+    if len(query) > 1 or len(gallery) > 1:
+        raise ValueError("evaluate takes --query and --gallery once each; list several folders' pictures in a CSV file")
+    return ppmn_fast.open_test_set(*query, *gallery)
 
 
 def evaluate(place: Place, model: str, dataset: str, as_json: bool = False, **options: Any) -> None:
     from ppmn_fast.retrieval.evaluation import usual_shortlist
+    from ppmn_fast.retrieval.shortlist import DEFAULT_SHORTLIST
 
     loaded = place.load(model)
     opened = _test_set(loaded, dataset, options)
     _warn(opened.problems)
-    options.setdefault("shortlist", usual_shortlist(loaded, opened))
+    options.setdefault("shortlist", DEFAULT_SHORTLIST if options.get("rerank") else usual_shortlist(loaded, opened))
     result = ppmn_fast.evaluate(loaded, opened, **options)
     if as_json:
         print(json.dumps(result))
@@ -169,6 +172,12 @@ def search(
     files, opened = _probe_files(probes), ppmn_fast.Index(index, *place, dtype)
     if picture:
         _check_picture_name(picture, [*files, *(opened.paths() if Path(picture).exists() else ())])
+        if Path(picture).exists() and Path(picture).resolve().is_relative_to(opened.folder):
+            raise ValueError(
+                f"--picture would overwrite {picture}, which is in the indexed folder; choose another name"
+            )
+    if options.get("threshold", 0) >= (ceiling := opened.model.network.calibration.ceiling):
+        _warn([f"this model's scores stay below {ceiling:+.2f}, so none can pass; try --false-alarms"])
     results = opened.search(files, **options)
     if "false_alarms" in options:
         rate = options["false_alarms"]
@@ -182,7 +191,7 @@ def search(
             lines = [f"{rank:4}  {match.score:+7.2f}  {printable(match.path)}" for rank, match in enumerate(found, 1)]
             print(printable(title), *(["rank    score  picture", *lines] if found else ["  nobody"]), sep="\n")
     if picture:
-        draw_matches(files, results, picture)
+        draw_matches(files, results * len(files) if options.get("same_person") else results, picture)
 
 
 def _measured_on(calibration: Calibration) -> str:

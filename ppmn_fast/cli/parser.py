@@ -78,9 +78,14 @@ def parser() -> Parser:
     evaluate = command("evaluate", "measure a model on test people that it has not seen", model=True, infers=True)
     _add_dataset(evaluate, required=False)
     evaluate.add_argument(
-        "--query", metavar="DIR", help="in place of --data: people to look for, as a folder or a CSV file"
+        "--query",
+        action="append",
+        metavar="DIR",
+        help="in place of --data: people to look for, as a folder or a CSV file",
     )
-    evaluate.add_argument("--gallery", metavar="DIR", help="with --query: the pictures to look through")
+    evaluate.add_argument(
+        "--gallery", action="append", metavar="DIR", help="with --query: the pictures to look through"
+    )
     evaluate.add_argument("--report", metavar="DIR", help="write DIR/index.html, with curves, thresholds and mistakes")
     evaluate.add_argument("--split", type=int, metavar="K", help="(default: the one that the model was trained on)")
     evaluate.add_argument("--by", choices=["both", "matcher", "embedding"], help="which part scores (default: both)")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ppmn_fast.data import layouts
-from ppmn_fast.data.benchmarks import BENCHMARKS, DATASETS
+from ppmn_fast.data.benchmarks import BENCHMARKS, DATASETS, MARKET_PARTS
 from ppmn_fast.data.dataset import Dataset
 from ppmn_fast.data.joining import joined
 from ppmn_fast.data.own import BY_SHARE, open_folder, source_of_folder
@@ -37,8 +37,12 @@ def _open_by_layout(data: Path, split: int, test_share: float) -> Dataset:
     found = [name for layout, name in first_names.items() if data.is_dir() and layouts.holds(layout, data)]
     if len(found) > 1:
         raise ValueError(f"{data} holds {' and '.join(found)}; pass one set's own folder, or NAME={data}")
-    if not found:
+    if not found or data.absolute().name in MARKET_PARTS:
         return open_folder(data, split, test_share)
+    if others := layouts.pictures_beside(BENCHMARKS[found[0]].layout, data):
+        raise ValueError(
+            f"{data} holds a copy of {found[0]} and also other pictures, such as {others[0]}; pass one set's own folder"
+        )
     dataset = _open_benchmark(found[0], data, split)
     if found != ["market1501"]:
         return dataset

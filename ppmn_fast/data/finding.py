@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from ppmn_fast.data.pictures import is_picture
+
 READABLE = ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pnm"
 UNREADABLE = ".heic .heif .jxl .jp2 .tga .psd .dng .cr2 .cr3 .nef .arw"  # found too, so that their owner is told
 SUFFIXES = {*READABLE.split(), *UNREADABLE.split()}
@@ -34,7 +36,7 @@ def survey(folder: Path) -> Survey:
         found.folders.append(Path(parent))
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in CLUTTER_FOLDERS)
         for path in (Path(parent, name) for name in files if not name.startswith(".")):
-            if path.suffix.lower() in SUFFIXES:
+            if path.suffix.lower() in SUFFIXES or is_picture(path):
                 found.pictures.append(path)
             elif path.is_symlink() and not os.access(path, os.F_OK):
                 found.out_of_reach[path] = "the link leads nowhere"

@@ -64,6 +64,12 @@ def holds(layout: Layout, data: Path) -> bool:
     return known > len(names) / 2
 
 
+def pictures_beside(layout: Layout, data: Path) -> list[Path]:
+    """Those below `data` that are not in the download's own folder."""
+    root = _root(layout, data).absolute()
+    return [path for path in find_pictures(data, []) if not (layout.pattern and path.absolute().is_relative_to(root))]
+
+
 def read_folders(layout: Layout, data: Path) -> Listing:
     root, problems = _root(layout, data), list[str]()
     fields, unknown = {}, []

@@ -11,7 +11,7 @@ from ppmn_fast.data.cache import Decoded, decoded, digest
 from ppmn_fast.data.dataset import Dataset, Ranking, rows_of, shuffled, some, validation_share
 from ppmn_fast.data.finding import find_pictures
 from ppmn_fast.data.pictures import decode
-from ppmn_fast.data.table import Entry, read_table
+from ppmn_fast.data.table import Entry, label, read_table
 from ppmn_fast.files import PathLike
 
 EXPECTED = (
@@ -25,14 +25,20 @@ DISTRACTOR = "0000"  # Market-1501's name for crops of nobody in particular
 
 
 def _list_folder(folder: Path, problems: list[str]) -> list[Entry]:
-    in_folders, by_name, loose = [], [], []
+    in_folders, by_name, loose, misfiled = [], [], [], []
     for path in find_pictures(folder, problems):
+        match = re.fullmatch(MARKET_NAME, path.stem.lower())
+        named_camera = f"c{int(match['camera'])}" if match else ""
         if parts := path.relative_to(folder).parts[:-1]:
-            in_folders.append(Entry(path, parts[0], "".join(parts[1:2])))
-        elif match := re.fullmatch(MARKET_NAME, path.stem.lower()):
-            by_name.append(Entry(path, match["person"], f"c{int(match['camera'])}"))
+            in_folders.append(Entry(path, parts[0], "".join(parts[1:2]) or named_camera))
+            if match and match["person"].lstrip("0") != parts[0].lstrip("0"):
+                misfiled.append(path.relative_to(folder))
+        elif match:
+            by_name.append(Entry(path, match["person"], named_camera))
         else:
             loose.append(path)
+    if misfiled:
+        problems.append(f"each folder counts as a person, though these names give another: {some(misfiled)}")
     # The two kinds name people differently, so the larger is taken to be the set.
     entries, others = (in_folders, by_name) if len(in_folders) >= len(by_name) else (by_name, in_folders)
     if left_out := sorted(path.relative_to(folder) for path in loose + [entry.path for entry in others]):
@@ -125,6 +131,12 @@ def open_folder(data: Path, split: int, test_share: float) -> Dataset:
     return Dataset("folder", source_of_folder(data), split, BY_SHARE, *arrays, train, validation, test, problems)
 
 
+def _spelt_alike(entries: list[Entry]) -> list[Entry]:
+    """A table's names come as labels, and a folder's as they were typed. Each person keeps their first spelling."""
+    first: dict[str, str] = {}
+    return [Entry(path, first.setdefault(label(person), person), label(camera)) for path, person, camera in entries]
+
+
 def open_test_set(query: PathLike, gallery: PathLike) -> Dataset:
     """A set that only tests: everyone in `query` is looked for in `gallery`. Each is a folder or a CSV file.
 
@@ -132,7 +144,9 @@ def open_test_set(query: PathLike, gallery: PathLike) -> Dataset:
     """
     query, gallery, problems = Path(query), Path(gallery), list[str]()
     asked = _list_entries(query, problems)
-    entries = asked + _list_entries(gallery, problems)
+    entries = _spelt_alike(asked + _list_entries(gallery, problems))
+    if not any(entry.camera for entry in entries):
+        problems.append("no camera is named, so matches from a query's own camera count, and may flatter the model")
     pictures = _decoded(f"test {query.resolve()} {gallery.resolve()}", entries, problems)
     probes = _usable(entries, range(len(asked)), pictures, problems)
     candidates = _usable(entries, range(len(asked), len(entries)), pictures, problems)

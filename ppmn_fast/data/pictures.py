@@ -7,6 +7,7 @@ import stat
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,7 +42,7 @@ class PictureError(ValueError):
     """Something that cannot be read as a picture."""
 
 
-def _as_rgb(picture: Image.Image) -> Image.Image:
+def as_rgb(picture: Image.Image) -> Image.Image:
     """Only unsigned pixels of 8 or 16 bits say which value is black and which is white."""
     tags: Any = getattr(picture, "tag_v2", {})
     has_16_bits = picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM")
@@ -65,7 +66,7 @@ def pixels_of(picture: Image.Image) -> np.ndarray:
         raise Image.DecompressionBombError
     if picture.width * picture.height == 0:
         raise ValueError("it has no pixels")
-    rgb = _as_rgb(picture)
+    rgb = as_rgb(picture)
     picture.load()  # a TIFF turns itself as it loads, and drops the tag
     turn = TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     upright = rgb if turn is None else rgb.transpose(turn)
@@ -77,6 +78,15 @@ def _pixels_of_file(path: PathLike) -> np.ndarray:
         raise ValueError("it is not an ordinary file")
     with Image.open(path, formats=FORMATS) as picture:
         return pixels_of(picture)
+
+
+def is_picture(path: Path) -> bool:
+    """By its first bytes, whatever its name."""
+    try:
+        with Image.open(path, formats=FORMATS) if path.is_file() else nullcontext() as picture:
+            return picture is not None
+    except Exception as error:  # as in `decode`
+        return isinstance(error, Image.DecompressionBombError)
 
 
 def _pixels_of_array(values: np.ndarray | Tensor) -> np.ndarray:

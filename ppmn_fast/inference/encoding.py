@@ -28,7 +28,8 @@ class Encoding:
         return self.evidence.shape[0]
 
     def __getitem__(self, which: Any) -> "Encoding":
-        return self.map(lambda x: x[[which] if isinstance(which, int) else which])
+        is_one = isinstance(which, int) or getattr(which, "ndim", None) == 0
+        return self.map(lambda x: x[[int(which)] if is_one else which])
 
     def to(self, device: torch.device | str) -> "Encoding":
         return self.map(lambda x: x.to(device))

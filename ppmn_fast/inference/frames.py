@@ -8,12 +8,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ppmn_fast.data.pictures import as_rgb
 from ppmn_fast.ops.pixels import crops
 
 
 def _as_frame(frame: Any) -> Tensor:
     if isinstance(frame, Image.Image):
-        frame = np.asarray(frame.convert("RGB"))
+        frame = np.asarray(as_rgb(frame))
     if isinstance(frame, np.ndarray) and frame.dtype == np.uint8:
         with warnings.catch_warnings(action="ignore"):  # of a read-only array, which is only read
             frame = torch.from_numpy(frame if min(frame.strides, default=0) >= 0 else frame.copy())
@@ -34,6 +35,8 @@ def _whole_boxes(boxes: Any, height: int, width: int) -> np.ndarray:
     if (backwards := np.flatnonzero((corners[:, 2:] < corners[:, :2]).any(1))).size:
         box = corners[backwards[0]].tolist()
         raise ValueError(f"the box {box} ends before it starts; pass x1, y1, x2, y2 and not a width and height")
+    if 0 <= corners.min() <= corners.max() <= 1 < min(height, width) and (corners % 1).any():
+        raise ValueError("the boxes all lie between 0 and 1; pass them in pixels")
     # A tracker's box may drift out of the frame. It keeps one pixel, so that each box has a row in the result.
     starts = corners[:, :2].round().clip(0, (width - 1, height - 1))
     ends = corners[:, 2:].round().clip(starts + 1, (width, height))

@@ -63,7 +63,7 @@ def frozen_network(network: Network, dtype: torch.dtype) -> Network:
 class FrozenPPMN(Scorer, Prepares):
     """A snapshot for inference, with `encode`, `embed`, `score` and `score_pairs`. Threads may share it.
 
-    It can be moved, copied and pickled. Its precision stays the one that it was frozen in.
+    It can be moved, copied and pickled. For another precision, freeze the model again.
     """
 
     def __init__(self, network: Network, dtype: torch.dtype) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 UNDECIDED = -0.1  # the most that a pair scores with no evidence; it is below a threshold of 0
 LEAST_EVIDENCE = 0.01  # keeps the order of a poor picture's matches
 DOUBT = 8  # people; with this many, log-odds are half of what they seem
-# For contrast, detail and brightness: the level at which evidence begins, and that from which it is full.
-# Every picture of CUHK01, CUHK03, VIPeR and PRID2011 lies above the second.
-RAMPS = ((6.0, 9.5), (1.0, 3.0), (48.0, 80.0))
+# For each of a picture's measures: the level at which evidence begins, and that from which it is full.
+# All but one in a thousand pictures of CUHK01, CUHK03, VIPeR and PRID2011 lie above the second.
+RAMPS = ((6.0, 9.5), (0.22, 0.3), (1.0, 3.0), (1.0, 2.5), (0.03, 0.1))
 
 
 class Calibration(NamedTuple):

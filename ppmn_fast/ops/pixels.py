@@ -11,6 +11,7 @@ from ppmn_fast.picture_size import HEIGHT, WIDTH
 
 NAME = "pixels"
 BLOCK = 8  # pixels on a side, over which noise averages out
+LIT = 52  # the level that a lit block passes in some channel
 
 
 def _takes_kernel(x: Tensor, dtype: torch.dtype, backend: str) -> bool:
@@ -25,18 +26,21 @@ def normalised(images: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype,
 
 
 def measures(images: Tensor, backend: str) -> Tensor:
-    """[N, 3] in pixel levels, from the means of 8x8 blocks of 160x80 pictures.
+    """[N, 5], from the means of 8x8 blocks of 160x80 pictures.
 
-    Contrast is the spread that a block shares with the one above, so noise has little. Detail is the mean bend
-    along a row, so a gradient has none. Brightness is that of the brightest block.
+    Contrast is the spread that a block shares with the one above, and coherence is its share of the whole spread.
+    Noise has little of either. The next two are the mean bend along a row and down a column, of which a gradient or
+    a bar lacks one. The last is the share of blocks that are lit, which a lamp in the dark hardly raises.
     """
     if _takes_kernel(images, torch.float32, backend):
         return cpp.measure(images.permute(0, 2, 3, 1).contiguous())
-    blocks = F.avg_pool2d(images.float(), BLOCK)
+    blocks, whole = F.avg_pool2d(images.float(), BLOCK), (1, 2, 3)
     centred = blocks - blocks.mean((2, 3), keepdim=True)
-    contrast = (centred[:, :, 1:] * centred[:, :, :-1]).mean((1, 2, 3)).clamp(min=0).sqrt()
-    detail = (blocks[..., 2:] + blocks[..., :-2] - 2 * blocks[..., 1:-1]).abs().mean((1, 2, 3))
-    return torch.stack([contrast, detail, blocks.amax((1, 2, 3))], 1)
+    shared = (centred[:, :, 1:] * centred[:, :, :-1]).mean(whole).relu()
+    coherence = shared / (centred.square().mean(whole) + 1)
+    across, down = ((x[..., 2:] + x[..., :-2] - 2 * x[..., 1:-1]).abs().mean(whole) for x in (blocks, blocks.mT))
+    lit = (blocks.amax(1) > LIT).float().mean((1, 2))
+    return torch.stack([shared.sqrt(), coherence, across, down, lit], 1)
 
 
 def crops(frame: Tensor, boxes: np.ndarray, bgr: bool, backend: str) -> Tensor:

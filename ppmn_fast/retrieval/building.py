@@ -129,7 +129,7 @@ class _Updater:
             sample
         )
         if not has_moved:
-            remedy = "build a new index, or index a folder above both"
+            remedy = "build a new index, for an index follows only a move that keeps three quarters of its pictures"
             raise ValueError(f"{self.store.path} is the index of {old}, not of {self.folder}; {remedy}")
 
     def _is_here(self, entry: Entry) -> bool:

@@ -1,5 +1,7 @@
 """A model's accuracy on a data set's test people."""
 
+import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,15 +11,17 @@ from torch import Tensor
 from ppmn_fast import metrics
 from ppmn_fast.batching import spans
 from ppmn_fast.data.dataset import Dataset
+from ppmn_fast.data.own import BY_SHARE
 from ppmn_fast.files import PathLike
 from ppmn_fast.inference.encoding import Encoding
 from ppmn_fast.inference.model import PPMN
 from ppmn_fast.inference.scorer import Scorer
 from ppmn_fast.models.seen import Seen
-from ppmn_fast.retrieval.shortlist import DEFAULT_SHORTLIST, InMemory, shortlisted, with_neighbours
+from ppmn_fast.retrieval.shortlist import InMemory, shortlisted, with_neighbours
 
 MOST_PAIRS = 10**7  # that `ppmn evaluate` scores in full
 LONG_SHORTLIST = 500  # beyond those
+SAMPLED_PAIRS = 2 * 10**6
 
 
 def refuse_seen(seen: Seen, dataset: Dataset) -> None:
@@ -28,6 +32,8 @@ def refuse_seen(seen: Seen, dataset: Dataset) -> None:
     if len(leaked):
         split = seen.split_of(dataset.source)
         advice = f"; its own split is {split}" if split != dataset.split else ""
+        if not advice and dataset.protocol == BY_SHARE:
+            advice = "; pass the --test-share that it was trained with, or other people as --query and --gallery"
         raise ValueError(
             f"the model, or the one that it started from, was trained on {len(leaked)} test people of {dataset.name} "
             f"split {dataset.split} (such as {leaked[0]}){advice}"
@@ -69,6 +75,8 @@ def evaluate(
     Example: evaluate(load("runs/mine"), open_dataset("folder", "people/"))["rank1"]
     """
     refuse_seen(model.seen, dataset)
+    if report is not None and Path(report).is_file():
+        raise ValueError(f"the report needs a folder, and {report} is a file")
     frozen, test = model.freeze(dtype), dataset.test
     if not len(test.probes):
         raise ValueError("this data set holds nobody out for a test")
@@ -78,7 +86,8 @@ def evaluate(
     protocol = (
         f"{dataset.name}, split {dataset.split}, {len(dataset.names(test.probes))} test people: {dataset.protocol}"
     )
-    shortlist = shortlist or (DEFAULT_SHORTLIST if rerank and shortlist is None else shortlist)
+    if rerank and shortlist is None:
+        shortlist = len(gallery)
     if shortlist is None:
         scores = frozen.score(probes, gallery, by).cpu()
     else:
@@ -91,5 +100,8 @@ def evaluate(
     if report is not None:
         from ppmn_fast.retrieval.report import write_report  # slow to import
 
-        write_report(report, dataset, scores, result, scores_are_log_odds=by == "both" and not rerank)
+        # A shortlist leaves most pairs without a score, so the thresholds then come from some probes' whole rows.
+        some = slice(None, None, 1 if shortlist is None else math.ceil(scores.numel() / SAMPLED_PAIRS))
+        plain = scores if shortlist is None else frozen.score(probes[some], gallery, by).cpu()
+        write_report(report, dataset, scores, result, (some, plain), scores_are_log_odds=by == "both")
     return result

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -83,10 +82,11 @@ class Gallery:
     def __init__(self, model: PPMN, dtype: torch.dtype | None = None) -> None:
         if not isinstance(model, PPMN):
             raise TypeError("pass the model itself, with a dtype if you like; the gallery freezes it, and saves it too")
-        self.model, self._digest = model.freeze(dtype), model.fingerprint()
+        self.model = model.freeze(dtype)
         tensors, self._model_header = storage.stored(model)
         self._model_tensors = {f"model/{key}": value.to("cpu", copy=True) for key, value in tensors.items()}
         self._pictures, self._counts, self._lock = _Pictures(self.model), dict[str, int](), threading.Lock()
+        self._saving = threading.Lock()  # or an earlier save could land last, and bring a removed person back
 
     def __len__(self) -> int:
         return len(self._counts)
@@ -142,18 +142,16 @@ class Gallery:
 
     def save(self, path: PathLike) -> None:
         """Writes one file, with the model in it. A kill leaves the old file or the new one."""
-        with self._lock:
-            owners = list(self._pictures.owners)
-            arrays = [
-                np.frombuffer(bytearray(x.tobytes()), np.uint8) for x in self._pictures.records.rows(slice(len(owners)))
-            ]
-        tensors = {f"records/{name}": torch.from_numpy(array) for name, array in zip(Records._fields, arrays)}
-        header = {
-            "owners": owners,
-            "checksums": [zlib.crc32(array.data) for array in arrays],
-            "model": self._model_header,
-        }
-        save_tensors(path, "gallery", FORMAT_VERSION, tensors | self._model_tensors, header | {"digest": self._digest})
+        with self._saving:
+            with self._lock:
+                owners = list(self._pictures.owners)
+                data = [bytearray(array.tobytes()) for array in self._pictures.records.rows(slice(len(owners)))]
+            tensors = {
+                f"records/{name}": torch.from_numpy(np.frombuffer(x, np.uint8))
+                for name, x in zip(Records._fields, data)
+            }
+            header = {"owners": owners, "model": self._model_header}
+            save_tensors(path, "gallery", FORMAT_VERSION, tensors | self._model_tensors, header)
 
     @classmethod
     def load(
@@ -163,8 +161,6 @@ class Gallery:
         weights = {key.removeprefix("model/"): value for key, value in tensors.items() if key.startswith("model/")}
         gallery = cls(restored((weights, header["model"]), backend, path).to(device), dtype)
         arrays: list[Any] = [tensors[f"records/{name}"].numpy() for name in Records._fields]
-        if [zlib.crc32(array.data) for array in arrays] != header["checksums"] or gallery._digest != header["digest"]:
-            raise ValueError(f"{path} is damaged")
         records = gallery._pictures.format.zeros(len(header["owners"]))
         for target, array in zip(records, arrays):
             if target.nbytes:

@@ -120,6 +120,12 @@ class Index:
         with self._reading() as (_, candidates):
             return len(candidates)
 
+    @property
+    def folder(self) -> Path:
+        """The one that it is the index of."""
+        with self._reading() as (_, candidates):
+            return candidates.folder
+
     def paths(self) -> list[Path]:
         """Of the pictures that it holds."""
         with self._reading() as (database, candidates):

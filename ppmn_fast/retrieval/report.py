@@ -91,16 +91,25 @@ def _worst_queries(dataset: Dataset, scores: np.ndarray, same: np.ndarray, stran
 
 
 def write_report(
-    folder: PathLike, dataset: Dataset, scores: Tensor, result: dict[str, Any], scores_are_log_odds: bool
+    folder: PathLike,
+    dataset: Dataset,
+    scores: Tensor,
+    result: dict[str, Any],
+    sample: tuple[slice, Tensor],
+    scores_are_log_odds: bool,
 ) -> Path:
-    """Writes folder/index.html. It holds its pictures, so it is private to its owner."""
+    """Writes folder/index.html. It holds its pictures, so it is private to its owner.
+
+    `scores` give the ranking. `sample` is some of the probes, with their true scores against the whole gallery.
+    """
     test, values = dataset.test, scores.float().numpy()
     names = np.unique(dataset.people, return_inverse=True)[1]
     strangers = names[test.probes, None] != names[test.gallery]
     same = ~strangers
     if test.camera_filter:
         same &= dataset.cameras[test.probes, None] != dataset.cameras[test.gallery]
-    pairs = values[same], values[strangers]
+    some, true_scores = sample[0], sample[1].float().numpy()
+    pairs = true_scores[same[some]], true_scores[strangers[some]]
     figures = [
         [title, f"{result[key]:.1f}", "{:.1f} to {:.1f}".format(*result["intervals"][key])]
         for key, title in MEASURES.items()

@@ -124,7 +124,9 @@ class Store:
                 self._bring_up_to_date(database, writing)
                 yield database
         except sqlite3.DatabaseError as error:
-            raise ValueError(f"the index at {self.path} cannot be used: {error}") from error
+            is_damaged = getattr(error, "sqlite_errorname", "") in ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+            remedy = "; delete it and build it again" if is_damaged else ""
+            raise ValueError(f"the index at {self.path} cannot be used: {error}{remedy}") from error
 
     def _bring_up_to_date(self, database: sqlite3.Connection, writing: bool) -> None:
         (version,) = database.execute("PRAGMA user_version").fetchone()

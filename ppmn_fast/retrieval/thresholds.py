@@ -9,6 +9,7 @@ from ppmn_fast.inference.scorer import Scorer
 from ppmn_fast.retrieval.shortlist import Candidates
 
 MOST_PICTURES = 1000
+LEAST_RATE = 0.0001
 FEWEST_ABOVE = 10  # pairs above the threshold; fewer would make it a matter of luck
 
 
@@ -17,14 +18,12 @@ def threshold_for(rate: float, model: Scorer, candidates: Candidates) -> float:
 
     Most such pairs show two people. Two pictures that are each other's best match are taken to show one, and left out.
     """
-    if not 0 < rate < 1:
-        raise ValueError(f"the rate of false alarms is a share between 0 and 1, such as 0.01, not {rate}")
+    if not LEAST_RATE <= rate < 1:
+        raise ValueError(f"the rate of false alarms is a share from {LEAST_RATE} up to 1, such as 0.01, not {rate}")
     count = min(len(candidates), MOST_PICTURES)
     if rate * count * (count - 1) / 2 < FEWEST_ABOVE:
         needed = math.ceil(math.sqrt(2 * FEWEST_ABOVE / rate)) + 1
-        raise ValueError(
-            f"a rate of {rate} needs {needed} pictures to measure; this uses {count}, and at most {MOST_PICTURES}"
-        )
+        raise ValueError(f"a rate of {rate} needs {needed} pictures to measure, and the index has {count}")
     if not model.network.config.refined:
         raise ValueError("this model stores pictures only as a gallery, so it cannot pair them; pass a threshold")
     sample = torch.randperm(len(candidates), generator=torch.Generator().manual_seed(0))[:count].sort().values

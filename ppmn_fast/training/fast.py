@@ -29,6 +29,8 @@ FC_RATE = 0.3  # of the learning rate; the FC layers see few pairs for their siz
 
 def with_defaults(settings: FastSettings, dataset: Dataset) -> FastSettings:
     """About 50 passes over the pictures. Fine-tuning wants fewer steps, and shorter ones."""
+    if not settings.identity_weight and not settings.matcher_weight:
+        raise ValueError("with identity_weight and matcher_weight both 0, there is nothing to learn")
     share, fewest, rate = (0.1, 100, 0.015) if settings.init else (0.8, 200, 0.045)
     steps = settings.steps or int(np.clip(round(share * len(dataset.train), -2), fewest, 20_000))
     return replace(settings, steps=steps, muon_rate=rate if settings.muon_rate is None else settings.muon_rate)

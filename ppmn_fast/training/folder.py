@@ -72,7 +72,10 @@ class RunFolder:
         self.choices = self.path / "kernels.json"
 
     def read_settings(self) -> dict[str, Any]:
-        stored = json.loads(self.settings.read_text())
+        try:
+            stored = json.loads(self.settings.read_text())
+        except ValueError as error:
+            raise ValueError(f"{self.settings} is damaged, so the run cannot go on: {error}") from error
         check_version(self.settings, "run", stored.get("format_version"), FORMAT_VERSION)
         # An older run had these values, and no settings for them.
         stored["settings"] = dict.fromkeys(storage.LATER_OPTIONS, 0) | stored["settings"]
