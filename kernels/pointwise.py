@@ -2,6 +2,8 @@
 
 # ruff: noqa: ANN001, ANN202  (Triton reads annotations as its own types)
 # mypy: disable-error-code="no-untyped-def"
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -102,7 +104,7 @@ def _weight_grad(
     )
 
 
-def _constants(pairs: Pairs, outputs: int, pooling: Pooling, blocks: Blocks) -> dict[str, int | str]:
+def _constants(pairs: Pairs, outputs: int, pooling: Pooling, blocks: Blocks) -> dict[str, Any]:
     if pairs.a.dtype == torch.float32:
         blocks = Blocks(64, 32, 16, 4, UNPIPELINED)
     sizes = {"IN": pairs.a.shape[2], "OUT": outputs, **pool_constants(pooling), **blocks.options()}

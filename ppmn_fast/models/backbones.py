@@ -148,6 +148,6 @@ def _timm(name: str, pretrained: bool | PathLike, shallow: bool) -> Backbone:
         if weight.dim() > 1 and weight.std() > 0 and torch.equal(weight, net.get_parameter(key)):
             raise _loading_error(name, pretrained, f"it has no {key}")
     if isinstance(net, timm.models.FeatureHookNet):
-        net.hooks._feature_outputs = _ByThread()
+        net.hooks._feature_outputs = _ByThread()  # type: ignore[assignment]
     config: Any = net.pretrained_cfg
     return Backbone(net, channels, config["mean"], config["std"], axis)
