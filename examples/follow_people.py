@@ -17,10 +17,11 @@ def detect(frame: cv2.typing.MatLike) -> list[tuple[int, int, int, int]]:
 
 
 while (frame := video.read()[1]) is not None:
-    boxes = detect(frame)
+    boxes, in_view = detect(frame), set()
     crops = ppmn_fast.crop(frame, boxes, bgr=True)
     for number, (name, score) in enumerate(gallery.identify(crops)):
-        if name is None:
+        if name is None or name in in_view:  # nobody is in two places at once
             name = f"person {len(gallery) + 1}"
             gallery.add(name, crops[number : number + 1])
+        in_view.add(name)
         print(f"frame {video.get(cv2.CAP_PROP_POS_FRAMES):.0f}: {name} at {boxes[number]} ({score:+.1f})")

@@ -28,12 +28,6 @@ def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     return PRECISIONS[precision]
 
 
-def pick_inference_dtype(device: torch.device, precision: str = "auto", backend: str = "auto") -> torch.dtype:
-    if precision == "auto" and device.type == "cpu" and backend != "reference" and policy.int8_is_fastest():
-        return torch.int8
-    return pick_dtype(device, precision)
-
-
 def keep_freed_memory(most_bytes: int = 1 << 30) -> None:
     """Tells glibc to reuse large blocks, where it would unmap each tensor and fault the next one in page by page.
 

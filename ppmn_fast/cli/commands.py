@@ -13,7 +13,7 @@ import ppmn_fast
 from ppmn_fast.cli.text import printable
 from ppmn_fast.data.dataset import Dataset
 from ppmn_fast.data.finding import find_pictures
-from ppmn_fast.devices import keep_freed_memory, pick_device, pick_inference_dtype
+from ppmn_fast.devices import keep_freed_memory, pick_device, pick_dtype
 from ppmn_fast.inference.model import PPMN, load
 from ppmn_fast.metrics import MEASURES
 from ppmn_fast.models.certainty import Calibration
@@ -37,7 +37,7 @@ def run(command: str, device: str | None = None, backend: str = "auto", **option
     if command not in ("train", "reproduce", "demo"):
         options.pop("seed", None)  # the others draw nothing at random
     if command in ("evaluate", "index", "search", "compare"):
-        options["dtype"] = pick_inference_dtype(place.device, options.pop("precision", "auto"), backend)
+        options["dtype"] = pick_dtype(place.device, options.pop("precision", "auto"))
     if options.get("shortlist") == 0:
         options["shortlist"] = None
     return COMMANDS[command](place, **options) or 0

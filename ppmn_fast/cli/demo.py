@@ -11,7 +11,7 @@ import torch
 
 from ppmn_fast import Index, PyramidMatching, evaluate, functional, open_dataset, train, update_index
 from ppmn_fast.data.synthetic import draw_person, write_people
-from ppmn_fast.devices import pick_dtype, pick_inference_dtype
+from ppmn_fast.devices import pick_dtype
 from ppmn_fast.ops.backend import share
 from ppmn_fast.retrieval.drawing import draw_matches
 
@@ -48,7 +48,7 @@ def _print_speeds(device: torch.device, backend: str) -> None:
 
 def run_demo(out: Path, device: torch.device, backend: str, seed: int) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    dtype = pick_inference_dtype(device, backend=backend)
+    dtype = pick_dtype(device)
     with tempfile.TemporaryDirectory() as name, patch.dict(os.environ, PPMN_CACHE=name):
         work = Path(name)
         write_people(work / "people", range(PEOPLE), seed=seed)

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import torch
 
-from ppmn_fast.devices import pick_dtype, pick_inference_dtype
+from ppmn_fast.devices import pick_dtype
 from ppmn_fast.ops.backend import KERNELS, missing, obstacle
 from ppmn_fast.ops.checks import cpu_build, faults
 from ppmn_fast.ops.chooser import chooser_for
@@ -19,7 +19,7 @@ def describe(device: torch.device) -> Iterator[str]:
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU in use"
     build = "" if missing("cpp") else f", the {cpu_build()} build"
     yield f"{torch.get_num_threads()} CPU threads{build}; {gpu}"
-    yield f"commands train in {pick_dtype(device)}, and score in {pick_inference_dtype(device)}"
+    yield f"commands compute in {pick_dtype(device)}"
     yield "reference  works: every op, in plain PyTorch"
     for name, backend in KERNELS.items():
         place = torch.device("cpu") if name == "cpp" else device

@@ -62,7 +62,7 @@ def parser() -> Parser:
             group.add_argument(
                 "--precision",
                 choices=["auto", "bf16", "fp16", "fp32", "int8"],
-                help="auto is the fastest that the device computes in",
+                help="auto is bf16 where the device computes in it; int8 is faster, and needs a CPU",
             )
         return one
 

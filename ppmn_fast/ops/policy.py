@@ -37,11 +37,6 @@ def computes_in_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and "bfloat16" in library.cpu_features()
 
 
-def int8_is_fastest() -> bool:
-    """Without VNNI it only ties with float32, and AMX multiplies bfloat16 faster than VNNI does int8."""
-    return library.has_vnni(library.instruction_set()) and "amx" not in library.cpu_features()
-
-
 def _is_narrow(weight: Tensor) -> bool:
     return bool(weight.shape[0] < 48 or weight.shape[1] < 32)
 
