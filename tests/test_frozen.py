@@ -50,6 +50,7 @@ def test_a_trace_gives_the_right_result(model):
     frozen, a, b = model.freeze(), pictures(2), pictures(2, 1)
     traced = torch.jit.trace(frozen, (a, a), check_trace=False)
     assert_near(traced(b, a), frozen(b, a))
+    assert_near(torch.jit.trace(model, (a, a), check_trace=False)(b, a).detach(), frozen(b, a))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -157,7 +157,7 @@ def folded_network(net: nn.Module, dtype: torch.dtype) -> nn.Module:
     try:
         with _TRACING:
             graph = _Tracer().trace(folded)
-        if not next(reversed(graph.nodes)).all_input_nodes:
+        if not list(graph.nodes)[-1].all_input_nodes:
             raise ValueError("it collects its maps through hooks")
         folded = fx.GraphModule(folded, graph)
     except Exception as error:  # control flow that fx cannot follow

@@ -15,7 +15,7 @@ def check_maps(name: str, x: Tensor, channels: int | None = None) -> None:
 
 def working_dtype(x: Tensor) -> torch.dtype:
     kind = x.device.type
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if autocast and x.dtype != torch.float64 else x.dtype
 
 

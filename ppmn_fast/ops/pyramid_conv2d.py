@@ -193,7 +193,8 @@ def convolve(
 ) -> Tensor:
     """`pyramid_conv2d` of one input or of two joined on channels, with ReLU on request, in any memory format."""
     biases = [None] * len(weights) if biases is None else biases
-    _check(sources, weights, biases, rates)
+    if not torch.jit.is_tracing():  # where sizes are tensors
+        _check(sources, weights, biases, rates)
     dtype = common_dtype(sources[0], [*sources[1:], *weights, *(bias for bias in biases if bias is not None)])
     route = choose(NAME, backend, sources[0].device, dtype, policy.against_convolution(sources[0], weights, rates))
     if (backend, route.backend) == ("auto", "triton"):
