@@ -12,7 +12,7 @@ status=$?
 grep -q "CPU threads" "$out/info.txt" || exit 1 # there is no GPU, and the tests would skip
 
 step() { "${@:2}" 2>&1 | tee "$out/$1.txt" | tail -n 40 || status=1; }
-step tests python -m pytest -q -k 'cuda or test_backends' --ignore tests/test_export.py
+step tests python -m pytest -q -k 'cuda or test_backends' --continue-on-collection-errors
 step demo python -m ppmn_fast demo --device cuda --out "$out"
-step benchmarks python -m pytest -q benchmarks --results "$out/speed.json"
+step benchmarks python -m pytest -q benchmarks --continue-on-collection-errors --results "$out/speed.json"
 exit $status
