@@ -34,10 +34,11 @@ def _open_benchmark(name: str, data: Path, split: int) -> Dataset:
 def _open_by_layout(data: Path, split: int, test_share: float) -> Dataset:
     """A benchmark's download under its first protocol, or else a user's own pictures."""
     first_names = {benchmark.layout: name for name, benchmark in reversed(BENCHMARKS.items())}
-    found = [name for layout, name in first_names.items() if data.is_dir() and layouts.holds(layout, data)]
+    may_be_download = data.is_dir() and data.absolute().name not in MARKET_PARTS  # one part alone is a flat folder
+    found = [name for layout, name in first_names.items() if may_be_download and layouts.holds(layout, data)]
     if len(found) > 1:
         raise ValueError(f"{data} holds {' and '.join(found)}; pass one set's own folder, or NAME={data}")
-    if not found or data.absolute().name in MARKET_PARTS:
+    if not found:
         return open_folder(data, split, test_share)
     if others := layouts.pictures_beside(BENCHMARKS[found[0]].layout, data):
         raise ValueError(

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppmn_fast.batching import spans
 from ppmn_fast.data.pictures import Pictures
 from ppmn_fast.files import PathLike, load_tensors, save_tensors
 from ppmn_fast.inference.encoding import Encoding
@@ -16,7 +17,7 @@ from ppmn_fast.inference.model import PPMN, restored
 from ppmn_fast.inference.scorer import Scorer
 from ppmn_fast.models import storage
 from ppmn_fast.retrieval.records import RecordFormat, Records
-from ppmn_fast.retrieval.shortlist import ranked
+from ppmn_fast.retrieval.shortlist import PROBES_AT_ONCE, ranked
 
 FORMAT_VERSION = 1
 SHORTLIST = 20
@@ -135,8 +136,8 @@ class Gallery:
                 return [Identity(None, -math.inf)] * len(probes)
             least = self.threshold if threshold is None else threshold
             found = list[tuple[int, float]]()
-            for start in range(0, len(probes), 256):
-                scores, numbers = ranked(self.model, probes[start : start + 256], self._pictures, 1, SHORTLIST)
+            for part in spans(len(probes), PROBES_AT_ONCE):
+                scores, numbers = ranked(self.model, probes[part], self._pictures, 1, SHORTLIST)
                 found += zip(numbers[:, 0].tolist(), scores[:, 0].tolist())
             return [Identity(self._pictures.owners[n] if score >= least else None, score) for n, score in found]
 

@@ -19,11 +19,10 @@ from ppmn_fast.inference.encoding import Encoding
 from ppmn_fast.inference.model import load
 from ppmn_fast.inference.scorer import Scorer
 from ppmn_fast.retrieval.records import RecordFormat, Records
-from ppmn_fast.retrieval.shortlist import DEFAULT_SHORTLIST, ranked, ranked_for_one_person
+from ppmn_fast.retrieval.shortlist import DEFAULT_SHORTLIST, PROBES_AT_ONCE, ranked, ranked_for_one_person
 from ppmn_fast.retrieval.store import LIVE, DamagedIndexError, RowFile, Store
 from ppmn_fast.retrieval.thresholds import threshold_for
 
-PROBES_AT_ONCE = 256
 RESIDENT_ROWS = 1 << 16  # embeddings that are compared at once, when they are in memory
 LISTING = np.dtype([("row", "i8"), ("maps_sum", "i8"), ("embedding_sum", "i8"), ("evidence", "f4")])
 

@@ -13,6 +13,7 @@ from ppmn_fast.inference.encoding import Encoding
 from ppmn_fast.inference.scorer import Scorer
 
 DEFAULT_SHORTLIST = 100
+PROBES_AT_ONCE = 256
 GROUP_BYTES = 128 << 20  # of gallery maps fetched at once
 NEIGHBOURS = 4  # that reranking averages a picture with
 
@@ -74,11 +75,15 @@ def _cosines(embeddings: Tensor, candidates: Candidates) -> Iterator[Tensor]:
 def with_neighbours(embeddings: Tensor, candidates: Candidates, is_among_them: bool) -> Tensor:
     """Each embedding averaged with its nearest among the candidates."""
     means = []
-    for part in embeddings.split(256):
+    for part in embeddings.split(PROBES_AT_ONCE):
         _, nearest = best(_cosines(part, candidates), NEIGHBOURS + 1 if is_among_them else NEIGHBOURS)
         total = candidates.fetch(nearest.flatten()).embedding.unflatten(0, nearest.shape).sum(1)
         means.append(F.normalize(total if is_among_them else total + part))
     return torch.cat(means)
+
+
+def _reranked(encoding: Encoding, candidates: Candidates, is_among_them: bool) -> Encoding:
+    return replace(encoding, embedding=with_neighbours(encoding.embedding, candidates, is_among_them))
 
 
 def shortlisted(
@@ -93,7 +98,7 @@ def shortlisted(
     if not model.has_embedding:
         raise ValueError("this model has no trained embedding, so it has no shortlist and cannot rerank")
     if rerank:
-        probes = replace(probes, embedding=with_neighbours(probes.embedding, candidates, is_among_them=False))
+        probes = _reranked(probes, candidates, is_among_them=False)
     _, nearest = best(_cosines(probes.embedding, candidates), count)
     # Pairs go in gallery order, so that each candidate is fetched once however many probes want it.
     numbers, order = nearest.flatten().sort()
@@ -102,7 +107,7 @@ def shortlisted(
     for group in spans(len(distinct), GROUP_BYTES // model.bytes_per_side):
         fetched = candidates.fetch(distinct[group])
         if rerank:
-            fetched = replace(fetched, embedding=with_neighbours(fetched.embedding, candidates, is_among_them=True))
+            fetched = _reranked(fetched, candidates, is_among_them=True)
         pairs = slice(*torch.searchsorted(places, places.new_tensor([group.start, group.stop])).tolist())
         chosen = order[pairs] // nearest.shape[1], places[pairs] - group.start
         scores[order[pairs]] = model.score_pairs(probes, fetched, *chosen, by).float()
@@ -126,14 +131,14 @@ def ranked_for_one_person(
     """The same, [1, top], by the mean of the probes' scores."""
     wanted = torch.arange(len(candidates), device=model.device)
     if rerank:
-        probes = replace(probes, embedding=with_neighbours(probes.embedding, candidates, is_among_them=False))
+        probes = _reranked(probes, candidates, is_among_them=False)
     if shortlist is not None and model.has_embedding:
         wanted = best(_cosines(probes.embedding.mean(0, keepdim=True), candidates), max(shortlist, top))[1][0]
 
     def mean_scores(numbers: Tensor) -> Tensor:
         fetched = candidates.fetch(numbers)
         if rerank:
-            fetched = replace(fetched, embedding=with_neighbours(fetched.embedding, candidates, is_among_them=True))
+            fetched = _reranked(fetched, candidates, is_among_them=True)
         return model.score(probes, fetched).mean(0, keepdim=True)
 
     scores, places = best(map(mean_scores, wanted.split(GROUP_BYTES // model.bytes_per_side)), top)
