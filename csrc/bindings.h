@@ -14,6 +14,7 @@
 #include "pixels.h"
 #include "pointwise.h"
 #include "processor.h"
+#include "scores.h"
 #include "spectral.h"
 #include "sum_products.h"
 #include "tiles.h"
@@ -79,8 +80,13 @@ inline void bind(pybind11::module_& module) {
   });
   module.def("cpu_features", &cpu_features);
   module.def("prefer_huge_pages", &prefer_huge_pages);
-  module.def("tile_matrices",
-             [] { return std::pair(tiles::matrix<tiles::Input>(), tiles::matrix<tiles::OutputGrad>()); });
+  module.def("tile_matrices", [](int precision) {
+    using namespace tiles;
+    const auto of = [](auto kind) {
+      return std::pair(matrix<decltype(kind), Input>(), matrix<decltype(kind), OutputGrad>());
+    };
+    return precision == FLOAT32 ? of(KindFor<float>{}) : of(KindFor<Int8>{});
+  });
 
   const auto def = [&](const char* name, auto kernel) { module.def(name, launcher(+kernel)); };
   def("color_texture_maps", [](color_texture::Images images, Index radius, Address out, int output, int, int threads) {
@@ -95,6 +101,13 @@ inline void bind(pybind11::module_& module) {
   });
   def("unit_rows", [](Address x, Index rows, Index length, float gain, float eps, Address out, int precision,
                       int threads) { IN_FLOATS(unit_rows(as<T>(x), rows, length, gain, eps, as<T>(out), threads)); });
+  def("row_means",
+      [](Maps x, Maps out, int precision, int threads) { IN_FLOATS(scores::row_means<T>(x, out, threads)); });
+  def("log_odds", [](Address logits, Address cosines, Address evidence, Address weights, float ceiling, float undecided,
+                     Index count, Address out, int, int) {
+    scores::log_odds(as<float>(logits), as<float>(cosines), as<float>(evidence), as<float>(weights), ceiling, undecided,
+                     count, as<float>(out));
+  });
 
   def("pack", [](Matrices from, bool from_float, Address out, Index matrix_words, Index panel_words, int precision,
                  int threads) {

@@ -31,22 +31,6 @@ void mix_from_taps(const Mixture* mixtures, Index size, const T* taps, Index tap
   }
 }
 
-// taps[t][0..count) += sum over g of mixtures[g][t] * sums[g][0..count), where both have this `pitch`.
-inline void mix_into_taps(const Mixture* mixtures, Index size, const float* sums, Index pitch, Index count,
-                          float* taps) {
-  for (Index at = 0; at < count; at += 2 * LANES) {
-    Floats tap[TAPS][2];
-#pragma GCC unroll 18
-    for (int i = 0; i < 2 * TAPS; ++i) tap[i / 2][i % 2] = load(taps + i / 2 * pitch + at + i % 2 * LANES);
-    for (Index g = 0; g < size; ++g)
-#pragma GCC unroll 18
-      for (int i = 0; i < 2 * TAPS; ++i)
-        tap[i / 2][i % 2] += mixtures[g][i / 2] * load(sums + g * pitch + at + i % 2 * LANES);
-#pragma GCC unroll 18
-    for (int i = 0; i < 2 * TAPS; ++i) store(taps + i / 2 * pitch + at + i % 2 * LANES, tap[i / 2][i % 2]);
-  }
-}
-
 // out[:, f] = x[:, f] @ (sum over t of mixtures[f][t] * taps[t]), with the taps packed as [tap][panel][depth][PANEL].
 template <class T>
 void multiply_by_taps(const Maps x, const Word* taps, const Mixture* mixtures, const Maps out, int threads) {
@@ -84,34 +68,43 @@ void multiply_by_taps(const Maps x, const Word* taps, const Mixture* mixtures, c
 template <class T>
 void correlate(const Word* grad, const Word* x, Index products, Index depth, const Mixture* mixtures, Index shares,
                const Maps out, int threads) {
-  constexpr Index AREA = PANEL * PANEL, PITCH = AREA + PANEL;
+  constexpr Index PITCH = GROUP | 1;  // lines between rows; an odd number spreads them over the cache's sets
   const Index outputs = out.images / shares, row_panels = ceil_div(outputs, PANEL);
   const Index panels = ceil_div(out.channels, PANEL), matrix = depth * PANEL;
   const auto work = [=](Index task, void* scratch) {
     const Index share = task / (row_panels * panels), row_panel = task / panels % row_panels, panel = task % panels;
     const Index row = row_panel * PANEL, column = panel * PANEL, count = std::min<Index>(PANEL, outputs - row);
-    float *taps = static_cast<float*>(scratch), *sums = taps + TAPS * PITCH;
-    std::fill_n(taps, TAPS * PITCH, 0.f);
-    const Word* rows[PANEL];
-    for (Index r = 0; r < count; ++r) rows[r] = grad + row_panel * products * matrix + r;
+    float *taps = static_cast<float*>(scratch), *sums = taps + PANEL * TAPS * PANEL;  // each [row][...][PANEL]
+    const Word *rows[PANEL], *mixing[TAPS];
+    int places[PANEL];
+    for (Index r = 0; r < count; ++r) rows[r] = grad + row_panel * products * matrix + r, places[r] = r * PITCH;
+    for (int t = 0; t < TAPS; ++t) mixing[t] = reinterpret_cast<const Word*>(*mixtures + t);
     std::vector<Run> runs;
-    for (Index first = products * share / shares, end = products * (share + 1) / shares; first < end; first += GROUP) {
+    const Index begin = products * share / shares, end = products * (share + 1) / shares;
+    for (Index first = begin; first < end; first += GROUP) {
       const Index size = std::min<Index>(GROUP, end - first);
       for (Index f = first; f < first + size; ++f) {
         runs.clear();
         add_runs(runs, f * matrix, PANEL, depth, x + (panel * products + f) * matrix);
-        multiply<T>({rows, count, PANEL}, runs, {sums + (f - first) * PITCH}, runs[0].weights + matrix);
+        multiply<T>({rows, count, PANEL}, runs, {sums + (f - first) * PANEL, out.channels - column, true, places},
+                    runs[0].weights + matrix);
       }
-      mix_into_taps(mixtures + first, size, sums, PITCH, count * PANEL, taps);
+      // Mixing is a product too: for each row, the mixtures times the group's sums.
+      for (Index r = 0; r < count; ++r) {
+        const auto* own = reinterpret_cast<const Word*>(sums + r * PITCH * PANEL);
+        runs.assign(1, {first * TAPS, size, own});
+        multiply<float>({mixing, TAPS, TAPS}, runs, {taps + r * TAPS * PANEL, out.channels - column, first == begin},
+                        own);
+      }
     }
     for (Index r = 0; r < count; ++r)
       for (int t = 0; t < TAPS; ++t)
         for (Index c = 0, left = out.channels - column; c < PANEL; c += LANES, left -= LANES) {
           float* to = out.at<float>(share * outputs + row + r, t, column + c);
-          store(to, load(to, left) + load(taps + t * PITCH + r * PANEL + c), left);
+          store(to, load(to, left) + load(taps + (r * TAPS + t) * PANEL + c), left);
         }
   };
-  parallel_for(shares * row_panels * panels, threads, (GROUP + TAPS) * PITCH * sizeof(float), work);
+  parallel_for(shares * row_panels * panels, threads, (TAPS + PITCH) * PANEL * PANEL * sizeof(float), work);
 }
 
 }  // namespace mixed

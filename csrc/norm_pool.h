@@ -44,21 +44,27 @@ void forward(const Maps x, const float* gains, const Pooling pooling, const Maps
 template <class T>
 void backward(const Maps x, const Maps line, const Pooling pooling, const Maps grad, const Maps winners, const Maps out,
               int threads) {
-  constexpr int VECTORS = 4;
-  parallel_for(x.images, threads, VECTORS * x.positions * sizeof(Floats), [=](Index image, void* scratch) {
-    auto* spread = static_cast<Floats(*)[VECTORS]>(scratch);
-    for (Index first = 0; first < x.channels; first += VECTORS * LANES) {
-      std::memset(spread, 0, x.positions * sizeof *spread);
-      Floats terms[VECTORS][3];
-      for (Index v = 0, c = first; v < VECTORS; ++v, c += LANES) {
-        for (int k = 0; k < 3; ++k) terms[v][k] = load(line.at<float>(0, k, c), x.channels - c);
-        pooling.unpool<T>(grad, winners, image, c, [&](Index p, Floats g) { spread[p][v] += g; });
+  const Index channels = x.channels, size = x.positions * channels;
+  parallel_for(x.images, threads, size * sizeof(float), [=](Index image, void* scratch) {
+    auto* __restrict spread = static_cast<float*>(scratch);
+    std::fill_n(spread, size, 0.f);
+    Index position_of[DEAD + 1] = {};
+    for (Index cell = 0; cell < grad.positions; ++cell) {
+      pooling.window(cell / pooling.columns, cell % pooling.columns,
+                     [&](int place, Index p) { position_of[place] = p * channels; });
+      const uint8_t* places = winners.at<uint8_t>(image, cell);
+      const T* grads = grad.at<T>(image, cell);
+      for (Index c = 0; c < channels; ++c) spread[position_of[places[c]] + c] += as_float(grads[c]);
+    }
+    const float *mean = line.at<float>(0, 0), *slope = line.at<float>(0, 1), *shift = line.at<float>(0, 2);
+    for (Index p = 0; p < x.positions; ++p) {
+      const T* from = x.at<T>(image, p);
+      T* to = out.at<T>(image, p);
+      for (Index c = 0, left = channels; left > 0; c += LANES, left -= LANES) {
+        const Floats centred = load(from + c, left) - load(mean + c, left);
+        const Floats through_moments = centred * load(slope + c, left) + load(shift + c, left);
+        store(to + c, through_moments + load(spread + p * channels + c, left), left);
       }
-      for (Index p = 0; p < x.positions; ++p)
-        for (Index v = 0, c = first; v < VECTORS; ++v, c += LANES) {
-          const Floats centred = load(x.at<T>(image, p, c), x.channels - c) - terms[v][0];
-          store(out.at<T>(image, p, c), centred * terms[v][1] + terms[v][2] + spread[p][v], x.channels - c);
-        }
     }
   });
 }

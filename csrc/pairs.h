@@ -17,6 +17,18 @@ struct Pairs {
     return symmetric ? absolute(x - y) : relu(x + y);
   }
 
+  // Calls put(c, values) over the channels of a position, with no test in the loop.
+  template <class T, class Put>
+  INLINE void each_hidden(Index i, Index j, Index position, Put put) const {
+    const T *x = a.at<T>(i, position), *y = b.at<T>(j, position);
+    const Index whole = a.channels / LANES * LANES;
+    if (symmetric)
+      for (Index c = 0; c < whole; c += LANES) put(c, absolute(load(x + c) - load(y + c)));
+    else
+      for (Index c = 0; c < whole; c += LANES) put(c, relu(load(x + c) + load(y + c)));
+    if (whole < a.channels) put(whole, hidden<T>(i, j, position, whole));
+  }
+
   // Adds the hidden map's gradient to the float32 gradients of the two maps. b's may have no address.
   template <class T>
   INLINE void add_grad(Index i, Index j, Index position, Index c, Floats grad, const Maps& a_grad,

@@ -7,6 +7,23 @@
 
 namespace pointwise {
 
+// Pooling::pool for inference, on a whole panel at once, which shares the walk over the windows.
+template <class S>
+INLINE void pool_panel(const Pooling pooling, const float* sums, const float* bias, S* out, Index stride) {
+  constexpr int VECTORS = PANEL / LANES;
+  for (Index row = 0; row < pooling.rows; ++row)
+    for (Index column = 0; column < pooling.columns; ++column, out += stride) {
+      Floats best[VECTORS];
+      std::fill_n(best, VECTORS, Floats{} - __builtin_inff());
+      pooling.window(row, column, [&](int, Index p) INLINE_LAMBDA {
+#pragma GCC unroll 16
+        for (int v = 0; v < VECTORS; ++v) best[v] = larger(best[v], load(sums + p * PANEL + v * LANES));
+      });
+#pragma GCC unroll 16
+      for (int v = 0; v < VECTORS; ++v) store(out + v * LANES, relu(best[v] + load(bias + v * LANES)));
+    }
+}
+
 // In int8 each pair's hidden map has a scale of its own.
 template <class T>
 void forward(const Pairs pairs, const Word* weights, const ColumnScales* column_scales, const float* bias,
@@ -28,12 +45,12 @@ void forward(const Pairs pairs, const Word* weights, const ColumnScales* column_
       const Index i = local.i(first + n), j = local.j(first + n);
       Range range;
       for (Index p = 0; IS_INT8<T> && p < positions; ++p)
-        for (Index c = 0; c < channels; c += LANES) range.take(local.hidden<S>(i, j, p, c));
+        local.each_hidden<S>(i, j, p, [&](Index, Floats x) INLINE_LAMBDA { range.take(x); });
       const Coder<T> coder(range);
       for (Index p = 0; p < positions; ++p, ++row) {
         rows[row] = hidden + row * pitch, row_scales[row] = coder.scale;
-        for (Index c = 0; c < channels; c += LANES)
-          coder.put(reinterpret_cast<T*>(hidden + row * pitch) + c, local.hidden<S>(i, j, p, c));
+        T* to = reinterpret_cast<T*>(hidden + row * pitch);
+        local.each_hidden<S>(i, j, p, [&](Index c, Floats x) INLINE_LAMBDA { coder.put(to + c, x); });
       }
     }
     std::vector<Run> runs;
@@ -43,10 +60,16 @@ void forward(const Pairs pairs, const Word* weights, const ColumnScales* column_
       add_runs(runs, 0, 1, depth, weights + column * depth);
       multiply<T>({rows, count * positions, 1, row_scales}, runs, {sums, left}, weights + (column + PANEL) * depth,
                   column_scales + column / PANEL);
-      for (Index n = 0; n < count; ++n)
+      for (Index n = 0; n < count; ++n) {
+        const float* own = sums + n * positions * PANEL;
+        if (!winners.address && left >= PANEL) {
+          pool_panel(pooling, own, bias + column, out.at<S>(first + n, 0, column), out.position_stride);
+          continue;
+        }
         for (int c = 0; c < PANEL && c < left; c += LANES)
-          pooling.pool<S>([&](Index p) { return load(sums + (n * positions + p) * PANEL + c); }, bias, out, winners,
-                          first + n, column + c);
+          pooling.pool<S>([&](Index p) { return load(own + p * PANEL + c); }, bias, out, winners, first + n,
+                          column + c);
+      }
     }
   });
 }

@@ -41,6 +41,9 @@ struct Int8 {
   uint8_t bits;  // signed in weights, and unsigned in maps
 };
 
+INLINE float as_float(float x) { return x; }
+INLINE float as_float(BFloat16 x) { return __builtin_bit_cast(float, uint32_t(x.bits) << 16); }
+
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 // Lanes past `count` read as zero and are not written, so any number of channels fits.
@@ -95,7 +98,7 @@ INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 
 // These two are written so that NaN passes through.
 INLINE Floats relu(Floats x) { return x < 0 ? Floats{} : x; }
-INLINE Floats larger(Floats best, Floats x) { return (x > best) | (x != x) ? x : best; }
+INLINE Floats larger(Floats best, Floats x) { return (Floats)((Ints)(x > best ? x : best) | (x != x)); }
 
 INLINE Floats absolute(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }

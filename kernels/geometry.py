@@ -1,7 +1,7 @@
 """Which taps of a convolution are real, which positions a pool reads, and which maps make a pair."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise, product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from torch import Tensor
@@ -71,8 +71,12 @@ class Branch(NamedTuple):
 
 
 def branches_of(weights: Sequence[Tensor], rates: Sequence[int], stride: int = 1) -> tuple[Branch, ...]:
-    starts = accumulate((weight.shape[0] for weight in weights), initial=0)
-    return tuple(Branch(rate, w.shape[2], start, w.shape[0], stride) for w, rate, start in zip(weights, rates, starts))
+    branches, start = [], 0
+    for weight, rate in zip(weights, rates):
+        width, _, size, _ = weight.shape
+        branches.append(Branch(rate, size, start, width, stride))
+        start += width
+    return tuple(branches)
 
 
 def regions(branches: Sequence[Branch], height: int, width: int) -> Iterator[Region]:

@@ -8,7 +8,7 @@ Packed weights are [outputs, taps, channels].
 # mypy: disable-error-code="no-untyped-def"
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ppmn_fast.kernels.geometry import Branch, Region, regions
-from ppmn_fast.kernels.launching import ceil_div, launch, multiply_add, precision, product_blocks, table
+from ppmn_fast.kernels.launching import Blocks, ceil_div, launch, multiply_add, precision, product_blocks, table
 
 Branches = tuple[Branch, ...]
 
@@ -201,7 +201,21 @@ def _weight_grad_jobs(branches: Branches, height: int, width: int, block: int, d
 def pack_weights(weights: Sequence[Tensor], dtype: torch.dtype, transposed: bool = False) -> Tensor:
     """Both directions read one layout, which is that of a channels-last weight."""
     joined = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
-    return joined.to(dtype, memory_format=torch.channels_last).flatten(2).transpose(1, 2).contiguous()
+    return joined.to(dtype, memory_format=torch.channels_last).permute(0, 2, 3, 1).contiguous()
+
+
+@lru_cache(maxsize=1024)
+def _convolve_plan(
+    shape: torch.Size, outputs: int, branches: Branches, blocks: Blocks, backward: bool, device: torch.device
+) -> tuple[int, tuple[Tensor, Tensor], dict[str, int]]:
+    """The number of blocks, the tables and the constants."""
+    images, height, width, channels = shape
+    job_table, jobs = _convolve_jobs(branches, height, width, blocks.columns, outputs if backward else None, device)
+    branch_table, align = _branch_table(branches, device)
+    grid = sum(ceil_div(images * job.region.area, blocks.rows) * job.column_blocks for job in jobs)
+    sizes = {"H": height, "W": width, "IN": channels, "OUT": outputs, "SIZE": branches[0].size}
+    constants = sizes | {"JOBS": len(job_table), "ALIGN": align, "BACKWARD": backward} | blocks.options()
+    return grid, (job_table, branch_table), constants
 
 
 def convolve(
@@ -215,15 +229,13 @@ def convolve(
     blocks: int,
     backward: bool = False,
 ) -> None:
-    (images, height, width, channels), outputs = sources[0].shape, out.shape[3]
-    shape = product_blocks(out.dtype, blocks)
-    job_table, jobs = _convolve_jobs(branches, height, width, shape.columns, outputs if backward else None, out.device)
-    branch_table, align = _branch_table(branches, out.device)
-    grid = sum(ceil_div(images * job.region.area, shape.rows) * job.column_blocks for job in jobs)
+    shape, dtype = sources[0].shape, out.dtype
+    grid, tables, constants = _convolve_plan(
+        shape, out.shape[3], branches, product_blocks(dtype, blocks), backward, out.device
+    )
     launch(
-        _convolve, (grid,), sources[0], sources[-1], packed, bias, addend, out, job_table, branch_table, images,
-        H=height, W=width, IN=channels, OUT=outputs, SIZE=branches[0].size, SOURCES=len(sources), JOBS=len(job_table),
-        ALIGN=align, BACKWARD=backward, RELU=relu, PRECISION=precision(out.dtype), **shape.options(),
+        _convolve, (grid,), sources[0], sources[-1], packed, bias, addend, out, *tables, shape[0],
+        SOURCES=len(sources), RELU=relu, PRECISION=precision(dtype), **constants,
     )  # fmt: skip
 
 

@@ -171,7 +171,7 @@ def weight_spectrum(
     matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False, images: float = math.inf
 ) -> Tensor:
     """[frequencies, inputs, outputs], as a view that cuBLAS reads in place, for any number of `images`."""
-    taps = pack_weights([weight], dtype)
+    taps = pack_weights([weight], dtype).flatten(1, 2)
     out = taps.new_empty(len(taps), matrix.rows, taps.shape[2])
     transform(matrix, taps, out)
     return out.permute((1, 0, 2) if transposed else (1, 2, 0))

@@ -13,6 +13,7 @@ from ppmn_fast import PPMN
 from ppmn_fast.models.config import PRESETS
 
 DEFAULT = asdict(PRESETS["fast"])
+TILE_FLOOR = 15 * 2 * 2**-23  # Winograd's points multiply the transforms' own roundings by 15
 FAST = {"head": "light"} | dict.fromkeys(["norm", "tied", "embedding", "shallow", "mirror", "refined"], True)
 
 
@@ -91,13 +92,13 @@ def value_and_grads(function, inputs, grad):
     return [out.detach(), *torch.autograd.grad(out, inputs, grad.to(out))]
 
 
-def assert_as_accurate(ours, plain, inputs, grad, value_factor=2):
+def assert_as_accurate(ours, plain, inputs, grad, value_factor=2, float_floor=4e-7):
     """Our error against float64 is at most twice PyTorch's own, and four times for gradients, plus a floor."""
     exact = value_and_grads(plain, [x.double() for x in inputs], grad.to(inputs[0].dtype))
     results = value_and_grads(ours, inputs, grad), value_and_grads(plain, inputs, grad)
     for number, (truth, mine, theirs) in enumerate(zip(exact, *results)):
         assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
-        floor = max(torch.finfo(mine.dtype).eps / 2, 4e-7) * truth.norm()
+        floor = max(torch.finfo(mine.dtype).eps / 2, float_floor) * truth.norm()
         allowed = (4 if number else value_factor) * (theirs - truth).norm() + floor
         assert (mine - truth).norm() <= allowed, f"result {number}"
 

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from ppmn_fast import load, open_dataset, train
 from ppmn_fast._C import library
 from ppmn_fast.data.synthetic import write_people
+from ppmn_fast.ops.known_routes import forget_routes
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 settings.register_profile(
@@ -67,6 +68,7 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    forget_routes()  # a test may change the rules
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,6 +13,7 @@ from ppmn_fast import load, open_dataset, read_pictures, train
 from ppmn_fast.data.synthetic import draw_person, write_people
 from ppmn_fast.models.certainty import Calibration
 from ppmn_fast.ops.pixels import measures
+from ppmn_fast.ops.scores import log_odds
 from ppmn_fast.training.calibration import fit_log_odds, fit_mixture
 from tests.checks import pictures
 
@@ -72,7 +73,7 @@ def test_weights_of_nan_are_an_error(run):
 
 @given(count=st.integers(1, 1000))
 def test_the_ceiling_keeps_the_order_of_scores(count):
-    capped = Calibration(count).capped(torch.linspace(-30, 30, 200))
+    capped = log_odds(torch.linspace(-30, 30, 200), None, torch.ones(200), torch.eye(3)[0], Calibration(count).ceiling)
     assert (capped.diff() > 0).all()
     assert capped.abs().max() < math.log(count + 1)
 

@@ -5,6 +5,7 @@ import torch
 
 from ppmn_fast.ops.chooser import Chooser, Problem
 from ppmn_fast.ops.dispatch import Route
+from ppmn_fast.ops.known_routes import UNMEASURED, remembered
 
 SECONDS = {"reference": 10, "slow": 20, "level": 9.9, "fast": 5, "wrong": 1, "wrong gradient": 1, "raises": 1}
 
@@ -79,3 +80,15 @@ def test_a_resumed_run_repeats_its_own_choices(bench, tmp_path):
     with elsewhere.chooser.pinned(tmp_path / "run.json"):
         assert elsewhere.choice("fast").backend == "reference"
     assert elsewhere.choice("fast").backend == "fast"
+
+
+def test_a_route_is_remembered_until_a_run_pins_its_own(bench, tmp_path):
+    routes = iter([UNMEASURED, Route("first"), Route("other shape"), Route("training"), Route("pinned")])
+
+    def route_of(x):
+        return remembered([x], "square", lambda: next(routes)).backend
+
+    assert [route_of(torch.randn(2)) for _ in range(3)] == ["reference", "first", "first"]
+    assert (route_of(torch.randn(3)), route_of(torch.randn(2, requires_grad=True))) == ("other shape", "training")
+    with bench.chooser.pinned(tmp_path / "run.json"):
+        assert route_of(torch.randn(2)) == "pinned"

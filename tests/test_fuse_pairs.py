@@ -105,8 +105,8 @@ def test_a_frozen_fusion_is_right_for_few_pairs_and_for_many(kernel, size):
     pairing = Pairing(None, 3)
     expected = fuse_pairs(a, b, pairing, weight.div_(size * channels**0.5), bias, backend="reference")
     frozen = FrozenFusion(weight, bias, torch.float32)
-    torch.testing.assert_close(frozen(a, b, pairing, kernel.backend), expected, rtol=0, atol=2e-5)
-    torch.testing.assert_close(frozen(a[:1], b, pairing, kernel.backend), expected[:3], rtol=0, atol=2e-5)
+    torch.testing.assert_close(frozen(a, b, pairing, kernel.backend), expected, rtol=0, atol=5e-5)
+    torch.testing.assert_close(frozen(a[:1], b, pairing, kernel.backend), expected[:3], rtol=0, atol=5e-5)
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

@@ -10,7 +10,7 @@ from ppmn_fast.functional import pyramid_conv2d
 from ppmn_fast.ops import policy
 from ppmn_fast.ops.backend import product_kernels
 from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, _kernel, convolve
-from tests.checks import assert_as_accurate, plain_pyramid, value_and_grads
+from tests.checks import TILE_FLOOR, assert_as_accurate, plain_pyramid, value_and_grads
 
 # (images, channels, height, width), widths, rates, kernel size, sources
 SAMPLES = {
@@ -66,13 +66,13 @@ def test_any_shape(kernel, shape, branches, algorithm, half):
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
 def test_tiles_on_any_shape(cpu_kernel, shape, branches, dtype):
-    assert_as_accurate(*problem(shape, *zip(*branches), 3, 1, cpu_kernel, dtype, "tiles"), 4)
+    assert_as_accurate(*problem(shape, *zip(*branches), 3, 1, cpu_kernel, dtype, "tiles"), 4, TILE_FLOOR)
 
 
 def test_a_large_map_takes_tiles_with_the_same_bits_at_any_thread_count(cpu_kernel, monkeypatch):
     monkeypatch.setattr("ppmn_fast._C.products.Plan.run", None)
     ours, plain, inputs, grad = problem((9, 64, 40, 20), (80,), (1,), 3, 1, cpu_kernel)
-    assert_as_accurate(ours, plain, inputs, grad, 4)
+    assert_as_accurate(ours, plain, inputs, grad, 4, TILE_FLOOR)
     first = value_and_grads(ours, inputs, grad)
     monkeypatch.setattr("ppmn_fast._C.library.threads", lambda: 5)
     assert all(map(torch.equal, first, value_and_grads(ours, inputs, grad)))
@@ -144,7 +144,7 @@ def test_mixed_algorithms_in_several_chunks(kernel, monkeypatch):
     by_rate = {1: "spectral", 2: "direct", 3: "tiles" if kernel.backend == "cpp" else "spectral"}
     monkeypatch.setattr(policy, "algorithm_for", lambda backend, branch, *_: by_rate[branch.rate])
     monkeypatch.setattr(product_kernels(kernel.backend, 0), "CHUNK_BYTES", 1 << 17)
-    assert_as_accurate(*problem((7, 32, 10, 5), (32, 16, 16), (1, 2, 3), 3, 1, kernel), 4)
+    assert_as_accurate(*problem((7, 32, 10, 5), (32, 16, 16), (1, 2, 3), 3, 1, kernel), 4, TILE_FLOOR)
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "transposed", "sliced"])

@@ -13,6 +13,7 @@ import torch
 from ppmn_fast import PPMN
 from ppmn_fast.ops import chooser, fuse_pairs, policy, pyramid_conv2d
 from ppmn_fast.ops.dispatch import Route
+from ppmn_fast.ops.known_routes import forget_routes
 from ppmn_fast.training.augmentation import NOISE
 from ppmn_fast.training.fast import Identities, Objective
 from ppmn_fast.training.settings import FastSettings
@@ -92,6 +93,7 @@ def launches(monkeypatch, work, dtype, route, people=32):
         patch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
         for op in (pyramid_conv2d, fuse_pairs):
             patch.setattr(op, "choose", choose)
+        forget_routes()
         work(dtype, people)
     return found
 

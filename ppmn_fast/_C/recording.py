@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Step = Callable[[], object]
-COPIES = ("clone", "repeat", "_unsafe_view")
+FROM_INDICES = ("floor_divide", "remainder")  # how the indices of all pairs are made from a range
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 
 
@@ -42,7 +42,9 @@ class Recording(TorchDispatchMode):
         self.repeatable = True
         self._steps: list[Step] = []
         self._kept: list[object] = []
-        self._indices: set[int] = set()  # the memory of ranges and their copies, which are the same on every call
+        self._indices: set[int] = (
+            set()
+        )  # the memory of ranges and what follows from them, which are the same on every call
         self._spare: dict[int, list[np.ndarray]] = defaultdict(list)
 
     def add_launch(self, launch: Step, tables: object) -> None:
@@ -69,7 +71,7 @@ class Recording(TorchDispatchMode):
             self._kept.append(out)
         elif op.is_view and _is_view_of(out, arguments[0]):
             pass
-        elif name == "arange" or (name in COPIES and _memory(arguments[0]) in self._indices):
+        elif name == "arange" or (name in FROM_INDICES and self._are_constant(arguments)):
             self._indices.add(_memory(out))
             self._kept.append(out)
         elif isinstance(out, Tensor):
@@ -77,6 +79,9 @@ class Recording(TorchDispatchMode):
         elif op is not torch.ops.aten.promote_types.default:  # a value that Python may branch on, or several results
             self.repeatable = False
         return out
+
+    def _are_constant(self, arguments: Any) -> bool:
+        return all(_memory(x) in self._indices for x in arguments if isinstance(x, Tensor))
 
     def replayer(self, in_turn: Callable[[list[Step]], Step]) -> Step:
         """`in_turn` joins a run of launches into one call."""

@@ -7,13 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppmn_fast._C.library import address, empty, launch, maps, native
+from ppmn_fast._C.library import PRECISIONS, address, empty, launch, maps, native
 from ppmn_fast._C.products import Packed, pack_matrices, panels
 from ppmn_fast._C.spectral import weight_spectrum
 from ppmn_fast.kernels.fourier import Transform
 
 STEP, SIDE = 5, 7  # of a tile's outputs, and of its inputs
-PRODUCTS, NARROW_PRODUCTS = 69, 60  # of a tile; the second on a map that is one tile wide
+
+
+def products(dtype: torch.dtype, narrow: bool = False) -> int:
+    """Of one tile. `narrow` is whether the map is one tile wide."""
+    if dtype == torch.float32:
+        return 49
+    return 60 if narrow else 69
 
 
 def count(height: int, width: int, rate: int) -> int:
@@ -26,28 +32,28 @@ def count(height: int, width: int, rate: int) -> int:
 
 
 @cache
-def _mixtures() -> np.ndarray:
-    """[PRODUCTS, 9]: the weights' transform that makes a convolution of the kernel's other two."""
-    inputs, outputs = (np.reshape(values, (-1, PRODUCTS)) for values in native().tile_matrices())
+def _mixtures(dtype: torch.dtype) -> np.ndarray:
+    """[products, 9]: the weights' transform that makes a convolution of the kernel's other two."""
+    inputs, outputs = (np.reshape(x, (-1, products(dtype))) for x in native().tile_matrices(PRECISIONS[dtype]))
     wanted = np.zeros((STEP, STEP, SIDE, SIDE, 9))
     for y, x, dy, dx in product(range(STEP), range(STEP), range(3), range(3)):
         wanted[y, x, y + dy, x + dx, 3 * dy + dx] = 1
-    each_product = (outputs[:, None] * inputs).reshape(-1, PRODUCTS)
+    each_product = (outputs[:, None] * inputs).reshape(-1, products(dtype))
     solution = np.linalg.lstsq(each_product, wanted.reshape(-1, 9))[0]
-    return np.ascontiguousarray(solution.round(10), np.float32)
+    return np.ascontiguousarray(solution.round(12), np.float32)
 
 
 @cache
-def _transform(mirrored: bool) -> Transform:
-    return Transform((_mixtures()[:, ::-1] if mirrored else _mixtures(),))
+def _transform(dtype: torch.dtype, mirrored: bool) -> Transform:
+    return Transform((_mixtures(dtype)[:, ::-1] if mirrored else _mixtures(dtype),))
 
 
 def weights(weight: Tensor, dtype: torch.dtype, transposed: bool = False) -> Packed:
     """For `convolve`; `transposed` makes that the input's gradient."""
     if dtype == torch.int8:
         taps = weight.float().flatten(2)
-        return pack_matrices(torch.einsum("ft,oct->fco", torch.from_numpy(_mixtures()), taps), dtype)
-    spectrum = weight_spectrum(_transform(transposed), weight, dtype, transposed)
+        return pack_matrices(torch.einsum("ft,oct->fco", torch.from_numpy(_mixtures(dtype)), taps), dtype)
+    spectrum = weight_spectrum(_transform(dtype, transposed), weight, dtype, transposed)
     assert isinstance(spectrum, Tensor)
     return Packed(spectrum)
 
@@ -72,8 +78,7 @@ def weight_grad(grad: Tensor, x: Tensor, rate: int, out: Tensor) -> None:
     shares = max(4 // (panels(outputs) * panels(channels)), 1)
     sums = out if shares == 1 else empty(out, shares * outputs, 9, channels)
     sums.zero_()
-    launch(
-        "correlate_tiles", x.dtype, maps(grad), maps(x), x.shape[2], rate, _mixtures().ctypes.data, shares, maps(sums)
-    )
+    mixtures = _mixtures(x.dtype).ctypes.data
+    launch("correlate_tiles", x.dtype, maps(grad), maps(x), x.shape[2], rate, mixtures, shares, maps(sums))
     if shares > 1:
         torch.sum(sums.unflatten(0, (shares, outputs)), 0, out=out)

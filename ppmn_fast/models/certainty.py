@@ -3,10 +3,8 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-UNDECIDED = -0.1  # the most that a pair scores with no evidence; it is below a threshold of 0
 LEAST_EVIDENCE = 0.01  # keeps the order of a poor picture's matches
 DOUBT = 8  # people; with this many, log-odds are half of what they seem
 # For each of a picture's measures: the level at which evidence begins, and that from which it is full.
@@ -30,16 +28,7 @@ class Calibration(NamedTuple):
         """The largest log-odds that so many people can show: no mistake on n of them is odds of n + 1 to 1."""
         return math.log(self.people + 1) if self.people else math.inf
 
-    def capped(self, scores: Tensor) -> Tensor:
-        """Bends scores to lie within the ceiling, and keeps their order."""
-        return scores * ((scores / self.ceiling).square() + 1).rsqrt() if self.people else scores
-
 
 def evidence_of(measures: Tensor, ramps: Tensor) -> Tensor:
     """[N] from 0 to 1, from `ops.pixels.measures` and RAMPS."""
     return ((measures - ramps[:, 0]) / (ramps[:, 1] - ramps[:, 0])).amin(1).clamp(LEAST_EVIDENCE, 1.0)
-
-
-def discounted(scores: Tensor, evidence: Tensor) -> Tensor:
-    """Keeps this share of what speaks for a match. With full evidence a score keeps every bit."""
-    return torch.addcmul(scores, evidence - 1, (scores - UNDECIDED).relu())

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from ppmn_fast.models.config import HEADS, Config
 from ppmn_fast.models.trunks import Trunk
-from ppmn_fast.nn.layers import Layers, initialise_for_relu, same_conv
+from ppmn_fast.nn.layers import Layers, OnKernels, initialise_for_relu, same_conv
 from ppmn_fast.nn.packed import PackedLinear
 from ppmn_fast.nn.pyramid_matching import PyramidMatching
 from ppmn_fast.ops.fuse_pairs import Chosen
 from ppmn_fast.ops.max_pool import Pooling
+from ppmn_fast.ops.scores import row_means
 from ppmn_fast.picture_size import MAP_HEIGHT, MAP_WIDTH
 
 
@@ -27,7 +28,7 @@ class Hidden(nn.Linear):
         return PackedLinear(self.weight, self.bias, dtype, relu=True)
 
 
-class Stream(nn.Module):
+class Stream(OnKernels):
     """A trunk, its pyramid matcher, and the fully connected layer that the paper's code calls fc6."""
 
     def __init__(self, trunk: Trunk, config: Config) -> None:
@@ -75,7 +76,9 @@ class Stream(nn.Module):
 
     def _features(self, fused: Tensor) -> Tensor:
         by_position = fused.permute(0, 2, 3, 1)  # which is how the kernels write it
-        return self.fc6((by_position.mean(2) if self.averages_rows else by_position).flatten(1))
+        if self.averages_rows:
+            by_position = row_means(by_position, self.backend_for("scores"))
+        return self.fc6(by_position.flatten(1))
 
 
 class Classifier(nn.Module):

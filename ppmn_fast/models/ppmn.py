@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ppmn_fast.files import PathLike
-from ppmn_fast.models.certainty import RAMPS, Calibration, discounted, evidence_of
+from ppmn_fast.models.certainty import RAMPS, Calibration, evidence_of
 from ppmn_fast.models.config import Config
 from ppmn_fast.models.embedding import Embedding
 from ppmn_fast.models.head import Classifier, Stream
@@ -16,6 +16,7 @@ from ppmn_fast.nn.layers import OnKernels
 from ppmn_fast.ops.color_texture_maps import check_images
 from ppmn_fast.ops.fuse_pairs import Chosen
 from ppmn_fast.ops.pixels import measures
+from ppmn_fast.ops.scores import log_odds
 from ppmn_fast.picture_size import HEIGHT, WIDTH
 
 Projected = tuple[Tensor, ...]  # each stream's projection of some pictures, for one side
@@ -85,11 +86,8 @@ class Network(OnKernels):
 
     def log_odds(self, logits: Tensor, cosines: Tensor | None, evidence: Tensor) -> Tensor:
         """The model's score. `evidence` is the product of each pair's."""
-        for_logit, for_cosine, offset = self.score_weights
-        total = torch.addcmul(offset, for_logit, logits)
-        if cosines is not None:
-            total = torch.addcmul(total, for_cosine, cosines)
-        return discounted(self.calibration.capped(total), evidence)
+        ceiling = self.calibration.ceiling
+        return log_odds(logits, cosines, evidence, self.score_weights, ceiling, self.backend_for("scores"))
 
 
 def new_streams(config: Config, pretrained: bool | PathLike) -> dict[str, Stream]:

@@ -19,6 +19,7 @@ from torch import Tensor
 from ppmn_fast.files import cache_folder, write_json
 from ppmn_fast.ops.backend import first_line
 from ppmn_fast.ops.dispatch import Route
+from ppmn_fast.ops.known_routes import UNMEASURED, forget_routes
 
 REFERENCE = Route("reference")
 LEAST_GAIN = 1.05  # over PyTorch; less may be noise
@@ -114,7 +115,7 @@ class Chooser:
             if key not in self.choices:
                 # A diverged or empty batch would condemn a sound kernel.
                 if not may_measure or not problem.batch or not all(x.isfinite().all() for x in problem.inputs):
-                    return Route("reference", "this shape has not been measured yet")
+                    return UNMEASURED
                 self.choices[key] = self._race(problem, candidates)
                 with suppress(OSError):  # a read-only cache costs only time
                     write_json(self.file, _read(self.file) | self.choices)
@@ -140,10 +141,12 @@ class Chooser:
     def pinned(self, file: Path) -> Iterator[None]:
         """Repeats the choices in a run's own file, and adds new ones to it, so that a resumed run has the same bits."""
         self._run_file, self._run_choices = file, _read(file)
+        forget_routes()
         try:
             yield
         finally:
             self._run_file, self._run_choices = None, {}
+            forget_routes()
 
 
 @cache

@@ -13,8 +13,13 @@ def check_maps(name: str, x: Tensor, channels: int | None = None) -> None:
         raise ValueError(f"{name} must have the shape [N, {channels or 'C'}, H, W], not {list(x.shape)}")
 
 
+def are_plain(tensors: Sequence[object]) -> bool:
+    """Whether they hold their own values, as fake, sharded and other subclassed tensors may not."""
+    return {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+
+
 def working_dtype(x: Tensor) -> torch.dtype:
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the last is slow
     autocast = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if autocast and x.dtype != torch.float64 else x.dtype
 
@@ -32,9 +37,12 @@ def common_dtype(x: Tensor, others: Sequence[Tensor]) -> torch.dtype:
     return dtype
 
 
-def to_nhwc(x: Tensor, dtype: torch.dtype) -> Tensor:
-    x = x.permute(0, 2, 3, 1)
+def dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.contiguous() if x.dtype == dtype else x.to(dtype, memory_format=torch.contiguous_format)
+
+
+def to_nhwc(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return dense(x.permute(0, 2, 3, 1), dtype)
 
 
 def in_format_of(out: Tensor, *inputs: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ppmn_fast.kernels.geometry import Pooling
 from ppmn_fast.ops import chooser, policy
-from ppmn_fast.ops.conventions import common_dtype, maps_dtype, to_nhwc, working_dtype
+from ppmn_fast.ops.conventions import common_dtype, dense, maps_dtype, to_nhwc, working_dtype
 from ppmn_fast.ops.dispatch import Route, choose, choose_for_inference, noted
+from ppmn_fast.ops.known_routes import remembered
 from ppmn_fast.ops.max_pool import max_pool
 from ppmn_fast.ops.prepared_fusion import PreparedFusion
 from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve
@@ -37,8 +38,8 @@ class Pairing(NamedTuple):
     def indices(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         if self.chosen is not None:
             return self.chosen
-        probes, gallery = torch.arange(a.shape[0], device=a.device), torch.arange(b.shape[0], device=a.device)
-        return probes.repeat_interleave(b.shape[0]), gallery.repeat(a.shape[0])
+        each = torch.arange(self.total(a, b), device=a.device)
+        return each // b.shape[0], each % b.shape[0]
 
     def reference(self, a: Tensor, b: Tensor, conv: Callable[[Tensor], Tensor]) -> Tensor:
         a, b = a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)
@@ -68,7 +69,7 @@ def _compute(
     fusion = PreparedFusion(Route(backend, blocks=blocks), weight, pooling, a.dtype, len(probes))
     winners = a.new_empty(len(probes) if training else 0, pooling.cells, fusion.outputs, dtype=torch.uint8)
     pairs = fusion.pairs(a, b, probes, gallery, symmetric)
-    return fusion.forward(pairs, bias.float().contiguous(), winners if training else None).to(a.dtype), winners
+    return dense(fusion.forward(pairs, dense(bias, torch.float32), winners if training else None), a.dtype), winners
 
 
 def _fake(a: Tensor, b: Tensor, probes: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -157,7 +158,10 @@ def _refined(
     sizes = tuple(int(size) for size in weight.shape), int(a.shape[2]), int(a.shape[3])  # constants, if compiled
     fewest = policy.fewest_fused_pairs(route.backend, *sizes, dtype)
     if fewest < float("inf") and auto and route.backend == "triton":
-        return chooser.measured(problem(pairing, *inputs), chooser.triton_routes(False)[: 3 if fewest == 1 else 1])
+        has_shapes_to_race = fewest == 1 and dtype != torch.float32
+        return chooser.measured(
+            problem(pairing, *inputs), chooser.triton_routes(False)[: 3 if has_shapes_to_race else 1]
+        )
     if fewest > 1 and pairing.total(a, b) < (fewest if fewest == float("inf") else min(fewest, least)):
         return Route("reference", FEW_PAIRS)
     return route
@@ -170,15 +174,20 @@ def fuse_pairs(
 
     With `always`, a back end that is named runs its fused kernels however few the pairs.
     """
-    if weight.shape[1:] != (a.shape[1], *[weight.shape[-1]] * 2) or bias.shape != weight.shape[:1]:
-        raise ValueError(
-            f"the fusion conv needs a weight [outputs, {a.shape[1]}, k, k] and a bias [outputs], "
-            f"not {list(weight.shape)} and {list(bias.shape)}"
-        )
-    dtype = common_dtype(a, [b, weight, bias])
-    route = choose(NAME, backend, a.device, dtype, policy.against_fusion(weight))
-    if not always:
-        route = _refined(route, backend == "auto", pairing, [a, b, weight, bias], dtype, float("inf"))
+    inputs = [a, b, weight, bias]
+
+    def checked_route() -> Route:
+        if weight.shape[1:] != (a.shape[1], *[weight.shape[-1]] * 2) or bias.shape != weight.shape[:1]:
+            raise ValueError(
+                f"the fusion conv needs a weight [outputs, {a.shape[1]}, k, k] and a bias [outputs], "
+                f"not {list(weight.shape)} and {list(bias.shape)}"
+            )
+        dtype = common_dtype(a, inputs[1:])
+        route = choose(NAME, backend, a.device, dtype, policy.against_fusion(weight))
+        return route if always else _refined(route, backend == "auto", pairing, inputs, dtype, float("inf"))
+
+    options = NAME, backend, always, pairing.total(a, b), pairing.pool, pairing.symmetric
+    route = remembered(inputs, options, checked_route)
     return _run(noted(NAME, route), pairing, backend, a, b, weight, bias)
 
 

@@ -67,7 +67,7 @@ def against_convolution(x: Tensor, weights: Sequence[Tensor], rates: Sequence[in
 def _saves_products(branch: Branch, height: int, width: int) -> bool:
     fewest = branch.real_taps(height, width)
     if branch.size == 3:
-        fewest = min(fewest, _tile_products(branch, height, width))
+        fewest = min(fewest, _tile_products(branch, height, width, torch.int8))
     return fewest < 0.85 * branch.size**2 * height * width
 
 
@@ -87,8 +87,8 @@ def against_norm_pool(x: Tensor) -> str | None:
     return "there are too few values to repay the call"
 
 
-def _tile_products(branch: Branch, height: int, width: int) -> int:
-    each = tiles.NARROW_PRODUCTS if width <= tiles.STEP * branch.rate else tiles.PRODUCTS
+def _tile_products(branch: Branch, height: int, width: int, dtype: torch.dtype) -> int:
+    each = tiles.products(dtype, narrow=width <= tiles.STEP * branch.rate)
     return each * tiles.count(height, width, branch.rate)
 
 
@@ -97,7 +97,7 @@ def _tiles_cost(branch: Branch, shape: Shape, dtype: torch.dtype, ready: bool) -
     images, height, width, channels = shape
     transforms = {4: 22, 2: 32, 1: 40}[dtype.itemsize] * (1 / channels + 1 / branch.width)
     weights = {4: 5, 2: 3, 1: 0}[dtype.itemsize] if ready else {4: 30, 2: 55}[dtype.itemsize]
-    return _tile_products(branch, height, width) * (1 + transforms) + tiles.PRODUCTS * weights / images
+    return _tile_products(branch, height, width, dtype) * (1 + transforms) + tiles.products(dtype) * weights / images
 
 
 def _spectral_cost(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, ready: bool) -> float:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ppmn_fast.kernels import fourier
 from ppmn_fast.kernels.geometry import PairGrads, Pairs, Pooling
 from ppmn_fast.ops.backend import product_kernels
+from ppmn_fast.ops.conventions import dense
 from ppmn_fast.ops.dispatch import Route
 from ppmn_fast.ops.spectral_steps import chunks, multiplied, transformed
 
@@ -28,7 +29,7 @@ class PreparedFusion:
 
     def pairs(self, a: Tensor, b: Tensor, probes: Tensor, gallery: Tensor, symmetric: bool) -> Pairs:
         """From maps [N, H, W, C]."""
-        a, b = (x.to(self.maps_dtype).contiguous().flatten(1, 2) for x in (a, b))
+        a, b = (dense(x, self.maps_dtype).flatten(1, 2) for x in (a, b))
         return Pairs(a, b, probes.contiguous(), gallery.contiguous(), symmetric)
 
     def _weights(self) -> object:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ppmn_fast.kernels.geometry import Branch, branches_of, strided
 from ppmn_fast.ops import chooser, policy
-from ppmn_fast.ops.conventions import check_maps, common_dtype, in_format_of, maps_dtype, to_nhwc, working_dtype
+from ppmn_fast.ops.conventions import check_maps, common_dtype, dense, in_format_of, maps_dtype, to_nhwc, working_dtype
 from ppmn_fast.ops.dispatch import Route, choose, choose_for_inference, noted
+from ppmn_fast.ops.known_routes import remembered
 from ppmn_fast.ops.prepared_pyramid import PreparedPyramid
 from ppmn_fast.ops.registration import Kernel
 
@@ -41,8 +42,8 @@ def _compute(
     blocks: int,
 ) -> Tensor:
     pyramid = PreparedPyramid(Route(backend, "", algorithm, blocks), weights, rates, sources[0].dtype, len(sources))
-    inputs = [x.to(pyramid.dtype).contiguous() for x in sources]
-    return pyramid.forward(inputs, None if bias is None else bias.float().contiguous(), relu).to(sources[0].dtype)
+    inputs = [dense(x, pyramid.dtype) for x in sources]
+    return dense(pyramid.forward(inputs, None if bias is None else dense(bias, torch.float32), relu), sources[0].dtype)
 
 
 def _fake(sources: list[Tensor], weights: list[Tensor], *_: Any) -> Tensor:
@@ -193,14 +194,19 @@ def convolve(
 ) -> Tensor:
     """`pyramid_conv2d` of one input or of two joined on channels, with ReLU on request, in any memory format."""
     biases = [None] * len(weights) if biases is None else biases
-    if not torch.jit.is_tracing():  # where sizes are tensors
-        _check(sources, weights, biases, rates)
-    dtype = common_dtype(sources[0], [*sources[1:], *weights, *(bias for bias in biases if bias is not None)])
-    route = choose(NAME, backend, sources[0].device, dtype, policy.against_convolution(sources[0], weights, rates))
-    if (backend, route.backend) == ("auto", "triton"):
-        route = _measured(sources, weights, rates, dtype)
-    elif algorithm != "auto":
-        route = Route(route.backend, route.reason, algorithm)
+    tensors = [*sources, *weights, *(bias for bias in biases if bias is not None)]
+
+    def checked_route() -> Route:
+        if not torch.jit.is_tracing():  # where sizes are tensors
+            _check(sources, weights, biases, rates)
+        dtype = common_dtype(sources[0], tensors[1:])
+        route = choose(NAME, backend, sources[0].device, dtype, policy.against_convolution(sources[0], weights, rates))
+        if (backend, route.backend) == ("auto", "triton"):
+            return _measured(sources, weights, rates, dtype)
+        return route if algorithm == "auto" else Route(route.backend, route.reason, algorithm)
+
+    options = NAME, backend, algorithm, len(sources), len(weights), repr(rates), *[bias is None for bias in biases]
+    route = remembered(tensors, options, checked_route)
     return _run(noted(NAME, route), sources, weights, biases, rates, relu)
 
 

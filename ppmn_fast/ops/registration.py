@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ppmn_fast.ops.conventions import are_plain
+
 
 def _tensors(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[Any]:
     """Those of `values` that stand where `arguments` has a tensor, in lists too."""
@@ -43,11 +45,10 @@ class Kernel:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return self.op(*arguments)
         tensors = list(_tensors(arguments, arguments))
-        if any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors):
+        if not are_plain(tensors):
             return self.op(*arguments)
         if not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors):
-            with torch.no_grad():
-                return self.compute(*arguments)
+            return self.compute(*arguments)
         return _Eager.apply(self, arguments, *tensors) if self.save else self.op(*arguments)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 NOISE = 9  # uniform numbers that `distort` takes for each picture
+ZOOM = 1.6  # the largest change of scale, as a multiple of the largest shift
 
 
 def _resampled(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -24,12 +25,12 @@ def shift(images: Tensor, offsets: Tensor) -> Tensor:
     return _resampled(images, rows + offsets[:, :1], columns + offsets[:, 1:])
 
 
-def distort(images: Tensor, noise: Tensor, erase: float) -> Tensor:
-    """Shifts by up to 5%, scales by up to 8%, flips, and erases a rectangle from a share of the pictures."""
+def distort(images: Tensor, noise: Tensor, jitter: float, erase: float) -> Tensor:
+    """Shifts by up to `jitter` of each side, scales, flips, and erases a rectangle from a share of the pictures."""
     u = 2 * noise.T[..., None] - 1
     y, x = (torch.linspace(-1, 1, size, device=images.device) for size in images.shape[2:])
-    scale, flip = 1 + 0.08 * u[0], torch.where(u[1] < 0, -1, 1)
-    places = y * scale + 0.1 * u[3], x * scale * flip + 0.1 * u[2]
+    scale, flip = 1 + ZOOM * jitter * u[0], torch.where(u[1] < 0, -1, 1)
+    places = y * scale + 2 * jitter * u[3], x * scale * flip + 2 * jitter * u[2]
     out = _resampled(images, *(((at + 1) * (at.shape[1] - 1) / 2).round().long() for at in places))
     across = ((x - u[5]).abs() < 0.45 + 0.25 * u[6]).repeat_interleave(3, 1)
     down = ((y - u[7]).abs() < 0.25 + 0.15 * u[8]) & (noise[:, 4:5] < erase)

@@ -72,7 +72,7 @@ class Objective(nn.Module):
 
     def forward(self, images: Tensor, noise: Tensor, people: Tensor) -> Tensor:
         """`images` is a picture of each of `people`, then another of each."""
-        images, labels = distort(images, noise, self.settings.erase), people.repeat(2)
+        images, labels = distort(images, noise, self.settings.jitter, self.settings.erase), people.repeat(2)
         maps = [trunk(images) for trunk in self.trunks]
         if self.model.embedding is None:
             return self._matcher_loss(maps, labels, torch.rand(len(labels), len(labels), device=labels.device))

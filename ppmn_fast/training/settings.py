@@ -86,6 +86,9 @@ class FastSettings(Settings):
     matcher_weight: float = setting(0.3, "of the matcher's loss; 0 trains the embedding alone")
     matcher_margin: float = setting(1.8, "by which the right pair's logit has to win")
     matcher_share: float = setting(0.6, "of the steps, at the end, in which the matcher trains too", high=1)
+    jitter: float = setting(
+        0.08, "the largest shift, as a share of a side; the scale changes by 1.6 times that", high=0.5
+    )
     erase: float = setting(0.8, "the share of pictures with a rectangle erased", high=1)
 
 
