@@ -86,16 +86,16 @@ def _check(name, theirs, ours, precision, is_part):
         assert (peer - mine).norm() <= allowed * spread, f"{name} is off by {(peer - mine).norm() / spread:.2%}"
 
 
-def _seconds_of_each(forms):
+def seconds_of_each(forms, enough=ROUND_SECONDS):
     """The fastest round of each form. They take turns, so that a slow spell of the machine falls on all of them."""
-    times = {form: [] for form in forms}
+    times = {_finished(form): [] for form in forms}
     for turn in range(MOST_ROUNDS):
         for form, seen in times.items():
-            if turn < 3 or sum(seen) < ROUND_SECONDS:
+            if turn < 3 or sum(seen) < enough:
                 if seen and seen[-1] < 0.02:  # a short call would mostly measure the caches that the last side left
                     form()
                 seen.append(_seconds(form))
-    return {form: min(seen) for form, seen in times.items()}
+    return {form: min(seen) for form, seen in zip(forms, times.values())}
 
 
 @pytest.fixture
@@ -116,13 +116,12 @@ def race(benchmark):
                     if precision and name not in NO_RESULT:
                         _check(name, result, expected, precision, share.get(name, 1) < 1)
                 sides[name] = forms + [_graphed(form) for form in forms if graphs and DEVICE.type == "cuda"]
-        sides = {name: list(map(_finished, forms)) for name, forms in sides.items()}
-        seconds = _seconds_of_each([form for forms in sides.values() for form in forms])
+        seconds = seconds_of_each([form for forms in sides.values() for form in forms])
         best = {name: min(map(seconds.get, forms)) / share.get(name, 1) for name, forms in sides.items()}
         RESULTS[table][case] = benchmark.extra_info[case] = best
         if not benchmark.group:  # which can time one function in a test
             benchmark.group = table
-            benchmark.pedantic(sides["ours"][0], rounds=1)
+            benchmark.pedantic(_finished(ours), rounds=1)
 
     return run
 

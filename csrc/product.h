@@ -84,6 +84,10 @@ INLINE Floats multiply_add(Floats sum, Word row, Words weights) {
 #ifdef __AVX512F__
   if constexpr (std::is_same_v<T, BFloat16>)
     return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)repeated, (__m512bh)weights);
+#else
+  if constexpr (std::is_same_v<T, BFloat16>)
+    return sum + (Floats)(repeated & 0xffff0000) * (Floats)(weights & 0xffff0000) +
+           (Floats)(repeated << 16) * (Floats)(weights << 16);
 #endif
   return sum + (Floats)repeated * (Floats)weights;
 }

@@ -94,6 +94,14 @@ INLINE Bytes low_bytes(Ints x) {
 #else
 INLINE Ints widen(Bytes bytes) { return __builtin_convertvector(bytes, Ints); }
 INLINE Bytes low_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
+// The portable build emulates bfloat16, so that any processor can test that code.
+INLINE Floats load(const BFloat16* from, Index count = LANES) {
+  return (Floats)(__builtin_convertvector(read<Halves>(from, count), Words) << 16);
+}
+INLINE void store(BFloat16* to, Floats value, Index count = LANES) {
+  const Words bits = (Words)value, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+  write(to, __builtin_convertvector((value != value ? bits | 0x400000 : nearest_even) >> 16, Halves), count);
+}
 #endif
 
 // These two are written so that NaN passes through.
@@ -155,7 +163,7 @@ using Stored = std::conditional_t<IS_INT8<T>, float, T>;
 template <class Body>
 void with_float_type(int precision, Body body) {
   if (precision == FLOAT32) return body(float{});
-#ifdef __AVX512F__
+#if defined(__AVX512F__) || !defined(__AVX2__)
   if (precision == BFLOAT16) return body(BFloat16{});
 #endif
   throw std::invalid_argument("this kernel, in this build, lacks that precision");

@@ -1,12 +1,11 @@
 """The steps of a spectral convolution in Triton. Maps and spectra are [images, positions, channels].
 
-A transform is one small dense product on the tensor cores, so these kernels are bound by memory. cuBLAS does the
-products between them.
+A transform is one small dense product on the tensor cores, so these kernels are bound by memory. The products
+between them are in library_products.py.
 """
 
 # ruff: noqa: ANN001, ANN202  (Triton reads annotations as its own types)
 # mypy: disable-error-code="no-untyped-def"
-import math
 from functools import cache
 from typing import Any
 
@@ -20,7 +19,6 @@ from ppmn_fast.kernels.fourier import Transform
 from ppmn_fast.kernels.geometry import Pairs, Pooling
 from ppmn_fast.kernels.launching import ceil_div, launch, padded, table
 from ppmn_fast.kernels.pairs import compete, hidden, pool_constants, relu, store_pooled, unpooled
-from ppmn_fast.kernels.pyramid_conv2d import pack_weights
 
 CHUNK_BYTES = 256 << 20  # for a chunk's input and output spectra together
 RUN = tl.constexpr(8)  # images that share one load of the matrix
@@ -165,25 +163,3 @@ def transform_unpool(matrix: Transform, grad: Tensor, winners: Tensor, pooling: 
     dense, positions = _dense(matrix, None, out.dtype, out.device), pooling.height * pooling.width
     # Staging its eight loads ahead would not fit in shared memory.
     _launch(_transform_unpool, dense, positions, out, grad, winners, out, **pool_constants(pooling), num_stages=1)
-
-
-def weight_spectrum(
-    matrix: Transform, weight: Tensor, dtype: torch.dtype, transposed: bool = False, images: float = math.inf
-) -> Tensor:
-    """[frequencies, inputs, outputs], as a view that cuBLAS reads in place, for any number of `images`."""
-    taps = pack_weights([weight], dtype).flatten(1, 2)
-    out = taps.new_empty(len(taps), matrix.rows, taps.shape[2])
-    transform(matrix, taps, out)
-    return out.permute((1, 0, 2) if transposed else (1, 2, 0))
-
-
-def multiply(spectrum: Tensor, weights: Tensor, out: Tensor) -> None:
-    """out[:, f] = spectrum[:, f] @ weights[f]"""
-    torch.bmm(spectrum.transpose(0, 1), weights, out=out.transpose(0, 1))
-
-
-def add_weight_grad(matrix: Transform, grad: Tensor, spectrum: Tensor, out: Tensor) -> None:
-    """Adds the transform of grad[:, f].T @ spectrum[:, f] to `out`, float32 [outputs, 9, channels]."""
-    product = spectrum.new_empty(grad.shape[2], *spectrum.shape[1:])
-    torch.bmm(grad.permute(1, 2, 0), spectrum.transpose(0, 1), out=product.transpose(0, 1))
-    transform(matrix, product, out, addend=out)

@@ -3,6 +3,7 @@
 from functools import partial
 
 from ppmn_fast.kernels import launching, pairs, pointwise, pyramid_conv2d, spectral
+from ppmn_fast.kernels.library_products import LibraryProducts
 
 
 class TritonKernels:
@@ -13,16 +14,16 @@ class TritonKernels:
     empty = staticmethod(launching.empty)
     pack_weights = staticmethod(pyramid_conv2d.pack_weights)
     pointwise_weights = staticmethod(pointwise.pointwise_weights)
-    weight_spectrum = staticmethod(spectral.weight_spectrum)
     transform = staticmethod(spectral.transform)
     transform_pairs = staticmethod(spectral.transform_pairs)
     transform_pool = staticmethod(spectral.transform_pool)
     transform_unpool = staticmethod(spectral.transform_unpool)
-    multiply = staticmethod(spectral.multiply)
-    add_weight_grad = staticmethod(spectral.add_weight_grad)
     add_pair_grads = staticmethod(pairs.add_pair_grads)
 
     def __init__(self, blocks: int) -> None:
+        products = LibraryProducts(spectral.transform)
+        self.weight_spectrum, self.multiply = products.weight_spectrum, products.multiply
+        self.add_weight_grad = products.add_weight_grad
         self.convolve = partial(pyramid_conv2d.convolve, blocks=blocks)
         self.input_grad = partial(pyramid_conv2d.input_grad, blocks=blocks)
         self.weight_grad = partial(pyramid_conv2d.weight_grad, blocks=blocks)

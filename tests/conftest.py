@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from ppmn_fast import load, open_dataset, train
 from ppmn_fast._C import library
 from ppmn_fast.data.synthetic import write_people
+from ppmn_fast.ops import dispatch
 from ppmn_fast.ops.known_routes import forget_routes
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -42,6 +43,8 @@ def kernel(request, monkeypatch):
     """Selects the build, and fills every new buffer with NaN so that a value left unwritten shows."""
     if request.param.build:
         monkeypatch.setattr(library, "instruction_set", lambda: request.param.build)
+    if request.param.build == "portable":
+        monkeypatch.setattr(library, "multiplies_bfloat16", lambda: True)
     new_empty = torch.Tensor.new_empty
 
     def poisoned(*arguments, **options):
@@ -69,6 +72,7 @@ def dtype(request):
 def seeded():
     torch.manual_seed(0)
     forget_routes()  # a test may change the rules
+    dispatch._decide.cache_clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

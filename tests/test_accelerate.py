@@ -5,6 +5,8 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchvision.models.segmentation.deeplabv3 import ASPP
 
 from ppmn_fast import accelerate, explain, set_backend
 from tests.checks import assert_near
@@ -56,3 +58,54 @@ def test_tells_what_it_left_and_why(capsys):
     accelerate(network(), verbose=True)
     lines = ["0: left, because it has a stride", "1: moved", "3: moved", "4: left, because it has groups"]
     assert capsys.readouterr().out.splitlines() == lines
+
+
+@pytest.fixture
+def blocks():
+    plain = nn.Sequential(nn.Conv2d(3, 32, 1), ASPP(32, (2, 3, 5), 48)).eval()
+    return set_backend(accelerate(copy.deepcopy(plain)), "cpp"), plain
+
+
+def assert_same_step(ours, plain, run=lambda net, x: net(x)):
+    x = torch.randn(2, 3, 12, 9)
+    results = [
+        [out := run(net, x), *torch.autograd.grad(out.square().sum(), net.parameters())] for net in (ours, plain)
+    ]
+    for mine, theirs in zip(*results):
+        assert (mine - theirs).norm() <= 1e-4 * theirs.norm()
+
+
+def test_dilated_convolutions_of_one_input_run_as_one_pyramid(blocks):
+    for net in blocks:
+        net[1].convs[2][0].register_forward_hook(lambda layer, inputs, out: out.mul_(2))
+    with explain(blocks[0]) as choices:
+        assert_same_step(*blocks)
+    assert [choice.layer for choice in choices] == ["1.convs.1.0"]
+    assert list(blocks[0].state_dict()) == list(blocks[1].state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pyramid_of_layers_can_be_copied_compiled_and_checkpointed(blocks):
+    ours, plain = blocks
+    assert_same_step(pickle.loads(pickle.dumps(ours)), plain)
+    x = torch.randn(2, 3, 12, 9)
+    assert_near(torch.compile(ours, fullgraph=True, backend="aot_eager")(x), plain(x))
+
+    def each_branch_checkpointed(net, x):
+        maps = net[0](x)
+        return net[1].project(torch.cat([checkpoint(one, maps, use_reentrant=False) for one in net[1].convs], 1))
+
+    assert_same_step(ours, plain, each_branch_checkpointed)
+
+
+@torch.no_grad()
+def test_a_sibling_that_is_called_alone_gets_no_stale_output(blocks):
+    (first, second), plain = (blocks[0][1].convs[number][0] for number in (1, 2)), blocks[1][1].convs[2][0]
+    x, other = torch.randn(2, 2, 32, 8, 8)
+    first(x)
+    assert_near(second(other), plain(other))
+    first(x)
+    assert_near(second(x.add_(1)), plain(x))
+    first(x)
+    second.weight.mul_(3), plain.weight.mul_(3)
+    assert_near(second(x), plain(x))

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from ppmn_fast import PyramidConv2d, PyramidMatching, explain, last_backends
+from ppmn_fast._C import library
 from ppmn_fast.functional import color_texture_maps
+from ppmn_fast.ops import chooser
 from ppmn_fast.ops.checks import faults
 from ppmn_fast.ops.fuse_pairs import Pairing, fuse_pairs
 from tests.checks import pictures, plain_head, plain_histograms, python
@@ -60,6 +62,24 @@ def test_each_layer_tells_which_back_end_ran_and_why():
     assert last_backends()["fuse_pairs"] == "reference"
     head(a, a)
     assert len(choices) == 4
+
+
+@pytest.mark.filterwarnings("error")  # a kernel that is wrong is passed over with a warning
+@pytest.mark.parametrize("winner", ["PyTorch", "our products", "its products"])
+def test_with_amx_a_race_decides_who_multiplies(cpu_kernel, monkeypatch, tmp_path, winner):
+    times = {"PyTorch": [1, 2, 2], "our products": [2, 1, 2], "its products": [2, 2, 1]}[winner]
+    clock = iter(times * 9)
+    racing = chooser.Chooser(lambda work: next(clock), tmp_path / "choices.json")
+    monkeypatch.setattr(chooser, "chooser_for", lambda _: racing)
+    monkeypatch.setattr(library, "cpu_features", lambda: {"amx", "neon"})
+    head, a = PyramidMatching(256, (256,), (1,), 256).bfloat16(), torch.randn(4, 256, 10, 5).bfloat16()
+    ours = head.all_pairs(a, a[:3])
+    ours.sum().backward()
+    routes = {key.split()[0]: (route.backend, route.variant) for key, route in racing.choices.items()}
+    expected = {"PyTorch": ("reference", 0), "our products": ("cpp", 0), "its products": ("cpp", 1)}[winner]
+    assert routes == dict.fromkeys(["pyramid_conv2d", "fuse_pairs"], expected)
+    exact = plain_head(head.float(), a[:3].float(), a[:3].float())
+    assert (ours[[0, 1, 2], [0, 1, 2]] - exact).norm() < 0.03 * exact.norm()
 
 
 def _in_child(images, results):

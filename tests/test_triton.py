@@ -22,7 +22,7 @@ from tests.hazards import hazards
 
 triton = pytest.importorskip("triton")
 SMALLEST_SHARED_MEMORY = 99 << 10  # of any card since Ampere
-ROUTES = chooser.triton_routes(spectral=True)
+ROUTES = chooser.routes_to_race("triton", spectral=True)
 
 
 @pytest.mark.parametrize("name", ["pyramid_conv2d", "fuse_pairs", "pyramid_matching"])

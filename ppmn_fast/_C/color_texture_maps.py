@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from ppmn_fast._C.library import launch
+from ppmn_fast._C.library import empty, launch
+
+__all__ = ["color_texture_maps", "empty"]
 
 # The kernel's `Output`, by dtype and whether it takes the root.
 OUTPUTS = {

@@ -57,9 +57,14 @@ def native() -> ModuleType:
     return build(instruction_set())
 
 
+def multiplies_bfloat16() -> bool:
+    """The portable build can too, but slowly. That is for tests on a processor without the instructions."""
+    return instruction_set() == "avx512" and "bfloat16" in cpu_features()
+
+
 def compute_dtype(dtype: torch.dtype, *depths: int) -> torch.dtype:
     """bfloat16 needs the processor's dot product, which takes channels in twos; other floats are widened."""
-    if dtype == torch.bfloat16 and instruction_set() == "avx512" and "bfloat16" in cpu_features():
+    if dtype == torch.bfloat16 and multiplies_bfloat16():
         return dtype if all(depth % 2 == 0 for depth in depths) else torch.float32
     return dtype if dtype == torch.int8 else torch.float32
 

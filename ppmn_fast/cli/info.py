@@ -10,6 +10,7 @@ from ppmn_fast.devices import pick_dtype
 from ppmn_fast.ops.backend import KERNELS, missing, obstacle
 from ppmn_fast.ops.checks import cpu_build, faults
 from ppmn_fast.ops.chooser import chooser_for
+from ppmn_fast.ops.policy import is_measured
 
 FAILS = "FAILS"
 
@@ -29,6 +30,6 @@ def describe(device: torch.device) -> Iterator[str]:
             continue
         for op, fault in faults(name, place, dtype):
             yield f"{name:10} " + (f"{FAILS}: {op}: {fault}" if fault else f"works: {op}")
-    if device.type == "cuda":
+    if device.type == "cuda" or is_measured("cpp", pick_dtype(device)):
         for problem, route in chooser_for(device).choices.items():
             yield f"{route.backend:10} chosen for {problem}: {route.reason}"

@@ -3,6 +3,7 @@
 from torch import nn
 
 from ppmn_fast.nn.layers import Conv2d, Module, unlike_same_conv
+from ppmn_fast.nn.siblings import Siblings, groups_in
 from ppmn_fast.ops import policy
 
 
@@ -20,11 +21,16 @@ def accelerate(net: Module, verbose: bool = False) -> Module:
     0: left, because it has a stride
     1: moved
     """
-    for name, conv in net.named_modules():
-        if isinstance(conv, nn.Conv2d):
-            reason = reason_to_leave(conv)
-            if reason is None:
-                conv.__class__ = Conv2d
-            if verbose:
-                print(f"{name}: left, because {reason}" if reason else f"{name}: moved")
+    convs = {name: conv for name, conv in net.named_modules() if isinstance(conv, nn.Conv2d)}
+    reasons = {conv: reason_to_leave(conv) for conv in convs.values()}
+    moved = {conv for conv, reason in reasons.items() if reason is None}
+    joined = {conv: group for group in groups_in(net, moved) for conv in group}
+    for name, conv in convs.items():
+        fate = f"left, because {reasons[conv]}"
+        if conv in moved:
+            conv.__class__, fate = Conv2d, "moved"
+        if conv in joined and isinstance(conv, Conv2d):
+            conv.siblings, fate = Siblings(joined[conv]), f"moved, as one of a pyramid of {len(joined[conv])}"
+        if verbose:
+            print(f"{name}: {fate}")
     return net

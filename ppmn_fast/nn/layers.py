@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ppmn_fast.nn.siblings import Siblings
 from ppmn_fast.ops.backend import check_name, share
 from ppmn_fast.ops.conventions import in_format_of
 from ppmn_fast.ops.max_pool import max_pool
@@ -41,10 +42,15 @@ def set_backend(module: Module, backend: str) -> Module:
 class Conv2d(OnKernels, nn.Conv2d):
     """An nn.Conv2d that keeps its map's size."""
 
+    siblings: Siblings | None = None
+
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.dim() != 4:  # torch.fx's stand-in, or a map with no batch
             return super().forward(x)
-        out = convolve([x], [self.weight], [self.bias], self.dilation[:1], backend=self.backend_for("pyramid_conv2d"))
+        backend = self.backend_for("pyramid_conv2d")
+        out = self.siblings.output(self, x, backend) if self.siblings else None
+        if out is None:
+            out = convolve([x], [self.weight], [self.bias], self.dilation[:1], backend=backend)
         return in_format_of(out, x, self.weight)
 
 

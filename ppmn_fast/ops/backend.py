@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ppmn_fast._C import color_texture_maps as cpp
 from ppmn_fast._C import library
+from ppmn_fast._C.backend import CppKernels
 from ppmn_fast.kernels.fourier import Transform
 from ppmn_fast.kernels.geometry import Branch, PairGrads, Pairs, Pooling
 
@@ -84,18 +86,15 @@ class HistogramKernels(Protocol):
 
 
 @cache
-def product_kernels(backend: str, blocks: int = 0) -> ProductKernels:
+def product_kernels(backend: str, variant: int = 0) -> ProductKernels:
     if backend == "triton":
         from ppmn_fast.kernels.triton_backend import TritonKernels  # optional, and slow to import
 
-        return TritonKernels(blocks)
-    from ppmn_fast._C import backend as cpp
-
-    return cpp
+        return TritonKernels(variant)
+    return CppKernels(variant)
 
 
 def histogram_kernels(backend: str) -> HistogramKernels:
-    from ppmn_fast._C import backend as cpp
     from ppmn_fast.kernels import color_texture_maps as cupy
 
     return cupy if backend == "cupy" else cpp

@@ -1,4 +1,4 @@
-"""On a GPU, the first call of a shape races the kernels against PyTorch, and the winner is kept."""
+"""On a GPU, or a CPU with AMX, the first call of a shape races the kernels against PyTorch, and keeps the winner."""
 
 import json
 import math
@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ppmn_fast._C.backend import ON_LIBRARY
+from ppmn_fast._C.recording import active
 from ppmn_fast.files import cache_folder, write_json
 from ppmn_fast.ops.backend import first_line
 from ppmn_fast.ops.dispatch import Route
@@ -54,15 +56,15 @@ def bucket(batch: int) -> int:
     return min(4 ** math.ceil(math.log2(max(batch, 16)) / 2), 4096)
 
 
-def gpu_clock(work: Callable[[], object]) -> float:
+def call_seconds(device: torch.device, work: Callable[[], object]) -> float:
     """Seconds for a call among others, so that Python's share counts only where the GPU waits for it."""
-    times = []
+    times, wait = [], torch.get_device_module(device).synchronize
     for _ in range(3):
-        torch.cuda.synchronize()
+        wait()
         start = time.perf_counter()
         for _ in range(4):
             work()
-        torch.cuda.synchronize()
+        wait()
         times.append((time.perf_counter() - start) / 4)
     return statistics.median(times)
 
@@ -151,11 +153,16 @@ class Chooser:
 
 @cache
 def chooser_for(device: torch.device) -> Chooser:
-    import triton
+    if device.type == "cuda":
+        import triton
 
-    card = torch.cuda.get_device_name(device).replace(" ", "-").replace("/", "-")
-    versions = f"torch-{torch.__version__}-triton-{triton.__version__}-ppmn-{version('ppmn-fast')}"
-    return Chooser(gpu_clock, cache_folder() / f"choices-{card}-{versions}.json")
+        hardware = (
+            f"{torch.cuda.get_device_name(device).replace(' ', '-').replace('/', '-')}-triton-{triton.__version__}"
+        )
+    else:
+        hardware = f"cpu-{torch.get_num_threads()}-threads"
+    file = cache_folder() / f"choices-{hardware}-torch-{torch.__version__}-ppmn-{version('ppmn-fast')}.json"
+    return Chooser(partial(call_seconds, device), file)
 
 
 def describe(op: str, dtype: torch.dtype, inputs: Sequence[Tensor], *details: object) -> str:
@@ -177,10 +184,17 @@ def measured(problem: Problem, candidates: Sequence[Route]) -> Route:
     chooser = chooser_for(device)
     if route := chooser.known(problem):
         return route
+    if device.type == "cpu":
+        return chooser.choice(problem, candidates, not active.recording)
     with torch.cuda.device(device):
         return chooser.choice(problem, candidates, not torch.cuda.is_current_stream_capturing())
 
 
-def triton_routes(spectral: bool) -> list[Route]:
-    direct = [Route("triton", algorithm="direct", blocks=blocks) for blocks in range(3)]
-    return [*direct, Route("triton", algorithm="spectral")] if spectral else direct
+def routes_to_race(backend: str, spectral: bool, shapes: int = 3) -> list[Route]:
+    """`spectral` is whether that algorithm may pay, and `shapes` how many shapes of Triton's blocks the kernel has."""
+    if backend == "cpp":
+        plain, through_spectrum = [Route("cpp")], Route("cpp", algorithm="spectral", variant=ON_LIBRARY)
+    else:
+        plain = [Route("triton", algorithm="direct", variant=variant) for variant in range(shapes)]
+        through_spectrum = Route("triton", algorithm="spectral")
+    return [*plain, through_spectrum] if spectral else plain

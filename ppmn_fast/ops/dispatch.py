@@ -13,12 +13,12 @@ from ppmn_fast.ops.backend import KERNELS, BackendError, check_name, missing, ob
 
 
 class Route(NamedTuple):
-    """How a call runs. `blocks` numbers a shape of Triton's blocks."""
+    """How a call runs. `variant` numbers a shape of Triton's blocks, or on a CPU may be ON_LIBRARY."""
 
     backend: str
     reason: str = ""
     algorithm: str = "auto"
-    blocks: int = 0
+    variant: int = 0
 
     @property
     def is_reference(self) -> bool:

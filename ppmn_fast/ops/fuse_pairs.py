@@ -16,7 +16,7 @@ from ppmn_fast.ops.dispatch import Route, choose, choose_for_inference, noted
 from ppmn_fast.ops.known_routes import remembered
 from ppmn_fast.ops.max_pool import max_pool
 from ppmn_fast.ops.prepared_fusion import PreparedFusion
-from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve
+from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve, reference
 from ppmn_fast.ops.registration import Kernel
 
 NAME = "fuse_pairs"
@@ -62,11 +62,11 @@ def _compute(
     pool: int,
     symmetric: bool,
     backend: str,
-    blocks: int,
+    variant: int,
 ) -> tuple[Tensor, Tensor]:
     """[pairs, cells, outputs] from [N, H, W, C] maps, and when `training` each cell's winning place."""
     pooling = Pooling.of(a.shape[1], a.shape[2], pool)
-    fusion = PreparedFusion(Route(backend, blocks=blocks), weight, pooling, a.dtype, len(probes))
+    fusion = PreparedFusion(Route(backend, variant=variant), weight, pooling, a.dtype, len(probes))
     winners = a.new_empty(len(probes) if training else 0, pooling.cells, fusion.outputs, dtype=torch.uint8)
     pairs = fusion.pairs(a, b, probes, gallery, symmetric)
     return dense(fusion.forward(pairs, dense(bias, torch.float32), winners if training else None), a.dtype), winners
@@ -90,10 +90,10 @@ def _compute_grads(
     pool: int,
     symmetric: bool,
     backend: str,
-    blocks: int,
+    variant: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     pooling = Pooling.of(a.shape[1], a.shape[2], pool)
-    fusion = PreparedFusion(Route(backend, blocks=blocks), weight, pooling, a.dtype, len(probes))
+    fusion = PreparedFusion(Route(backend, variant=variant), weight, pooling, a.dtype, len(probes))
     pairs = fusion.pairs(a, b, probes, gallery, symmetric)
     sums = fusion.backward(pairs, grad.to(fusion.dtype).contiguous(), winners.contiguous(), for_b)
     return sums.a.view(a.shape), sums.a.new_empty(0) if sums.b is None else sums.b.view(b.shape), sums.weight
@@ -124,13 +124,10 @@ _kernel = Kernel(NAME, _compute, _fake, _save, _backward)
 _grads = Kernel(f"{NAME}_backward", _compute_grads, _fake_grads)
 
 
-def _run(route: Route, pairing: Pairing, inner: str, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`inner` is the back end of the reference's convolution."""
-    if route.is_reference:
-        return pairing.reference(a, b, lambda hidden: convolve([hidden], [weight], [bias], [1], backend=inner))
+def _on_kernel(route: Route, pairing: Pairing, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (a, b, weight, bias))
     maps = to_nhwc(a, working_dtype(a)), to_nhwc(b, working_dtype(b))
-    constants = training, pairing.pool, pairing.symmetric, route.backend, route.blocks
+    constants = training, pairing.pool, pairing.symmetric, route.backend, route.variant
     out, _ = _kernel(*maps, *pairing.indices(a, b), weight, bias, *constants)
     return Pooling.of(a.shape[2], a.shape[3], pairing.pool).as_maps(out)
 
@@ -140,10 +137,13 @@ def problem(pairing: Pairing, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor
     shapes = f"{int(a.shape[2])}x{int(a.shape[3])}", [int(size) for size in weight.shape]
     name = chooser.describe(NAME, working_dtype(a), inputs, *shapes, pairing.pool, pairing.symmetric)
 
-    def function(route: Route, *tensors: Tensor) -> Tensor:
+    def function(route: Route, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         probes, gallery = pairing.indices(a, b)
         some = probes[: chooser.bucket(total)], gallery[: chooser.bucket(total)]  # the reference needs their maps
-        return _run(route, pairing._replace(chosen=some), "reference", *tensors)
+        fewer = pairing._replace(chosen=some)
+        if route.is_reference:
+            return fewer.reference(a, b, lambda hidden: reference([hidden], [weight], [bias], [1]))
+        return _on_kernel(route, fewer, a, b, weight, bias)
 
     return chooser.Problem(name, total, function, inputs)
 
@@ -157,11 +157,10 @@ def _refined(
         return route
     sizes = tuple(int(size) for size in weight.shape), int(a.shape[2]), int(a.shape[3])  # constants, if compiled
     fewest = policy.fewest_fused_pairs(route.backend, *sizes, dtype)
-    if fewest < float("inf") and auto and route.backend == "triton":
-        has_shapes_to_race = fewest == 1 and dtype != torch.float32
-        return chooser.measured(
-            problem(pairing, *inputs), chooser.triton_routes(False)[: 3 if has_shapes_to_race else 1]
-        )
+    if fewest < float("inf") and auto and policy.is_measured(route.backend, dtype):
+        shapes = 3 if sizes[0][2] == 1 and dtype != torch.float32 else 1
+        routes = chooser.routes_to_race(route.backend, route.backend == "cpp" and sizes[0][2] == 3, shapes)
+        return chooser.measured(problem(pairing, *inputs), routes)
     if fewest > 1 and pairing.total(a, b) < (fewest if fewest == float("inf") else min(fewest, least)):
         return Route("reference", FEW_PAIRS)
     return route
@@ -188,7 +187,9 @@ def fuse_pairs(
 
     options = NAME, backend, always, pairing.total(a, b), pairing.pool, pairing.symmetric
     route = remembered(inputs, options, checked_route)
-    return _run(noted(NAME, route), pairing, backend, a, b, weight, bias)
+    if noted(NAME, route).is_reference:
+        return pairing.reference(a, b, lambda hidden: convolve([hidden], [weight], [bias], [1], backend=backend))
+    return _on_kernel(route, pairing, a, b, weight, bias)
 
 
 class FrozenFusion:

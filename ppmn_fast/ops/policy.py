@@ -1,6 +1,6 @@
 """Every rule on when a kernel pays. An `against_` function gives its reason, or None if it has no objection.
 
-On a GPU these rules only rule out what cannot win, and ops/chooser.py measures the rest.
+On a GPU, and with AMX, these rules only rule out what cannot win, and ops/chooser.py measures the rest.
 A rule reads the batch size only outside torch.compile, where a new size would compile again.
 """
 
@@ -26,9 +26,12 @@ def against_processor(op: str, backend: str, dtype: torch.dtype) -> str | None:
         return None
     if library.instruction_set() == "portable" and "neon" not in library.cpu_features():
         return "this processor has no vector build, so PyTorch's products are faster"
-    if dtype == torch.bfloat16 and "amx" in library.cpu_features():
-        return "PyTorch's products use this processor's AMX units, and ours do not"
     return None
+
+
+def is_measured(backend: str, dtype: torch.dtype) -> bool:
+    """Whether only a race can tell. AMX units speed up PyTorch's products, and not ours."""
+    return backend == "triton" or (backend == "cpp" and dtype == torch.bfloat16 and "amx" in library.cpu_features())
 
 
 def computes_in_bfloat16(device: torch.device) -> bool:
@@ -71,9 +74,9 @@ def _saves_products(branch: Branch, height: int, width: int) -> bool:
     return fewest < 0.85 * branch.size**2 * height * width
 
 
-def against_packed_convolution(weights: Sequence[Tensor], stride: int) -> str | None:
-    if weights[0].is_cuda and (stride > 1 or weights[0].shape[2] == 1):
-        return "cuDNN is as fast where there is no padding to skip"
+def against_packed_convolution(weights: Sequence[Tensor], stride: int, dtype: torch.dtype) -> str | None:
+    if is_measured("triton" if weights[0].is_cuda else "cpp", dtype) and (stride > 1 or weights[0].shape[2] == 1):
+        return "PyTorch is as fast where there is no arithmetic to skip"
     return None
 
 

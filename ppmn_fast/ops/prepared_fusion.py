@@ -19,7 +19,7 @@ class PreparedFusion:
     def __init__(
         self, route: Route, weight: Tensor, pooling: Pooling, dtype: torch.dtype, total: float = math.inf
     ) -> None:
-        self.kernels = product_kernels(route.backend, route.blocks)
+        self.kernels = product_kernels(route.backend, route.variant)
         self.weight, self.pooling, self.total = weight, pooling, total
         self.outputs, self.channels, size, _ = weight.shape
         self.dtype = self.kernels.compute_dtype(dtype, self.outputs, self.channels)

@@ -36,7 +36,7 @@ class PreparedPyramid:
         frozen: bool = False,
         stride: int = 1,
     ) -> None:
-        self.route, self.kernels = route, product_kernels(route.backend, route.blocks)
+        self.route, self.kernels = route, product_kernels(route.backend, route.variant)
         self.weights = dict(zip(branches_of(weights, rates, stride), weights))
         self.frozen, self.stride = frozen, stride
         self.channels, self.outputs = weights[0].shape[1], sum(branch.width for branch in self.weights)

@@ -39,9 +39,9 @@ def _compute(
     relu: bool,
     backend: str,
     algorithm: str,
-    blocks: int,
+    variant: int,
 ) -> Tensor:
-    pyramid = PreparedPyramid(Route(backend, "", algorithm, blocks), weights, rates, sources[0].dtype, len(sources))
+    pyramid = PreparedPyramid(Route(backend, "", algorithm, variant), weights, rates, sources[0].dtype, len(sources))
     inputs = [dense(x, pyramid.dtype) for x in sources]
     return dense(pyramid.forward(inputs, None if bias is None else dense(bias, torch.float32), relu), sources[0].dtype)
 
@@ -67,9 +67,9 @@ def _compute_grads(
     rates: list[int],
     backend: str,
     algorithm: str,
-    blocks: int,
+    variant: int,
 ) -> tuple[Tensor, Tensor]:
-    pyramid = PreparedPyramid(Route(backend, "", algorithm, blocks), weights, rates, sources[0].dtype, len(sources))
+    pyramid = PreparedPyramid(Route(backend, "", algorithm, variant), weights, rates, sources[0].dtype, len(sources))
     inputs = [x.to(pyramid.dtype).contiguous() for x in sources]
     input_shape, weight_shape = _grad_shapes(grad, weights[0], for_input, for_weights)
     x_grad = pyramid.kernels.empty(inputs[0], *input_shape)
@@ -154,7 +154,7 @@ def _run(
         out = reference(sources, weights, biases, rates)
         return out.relu_() if relu else out
     inputs, bias = [to_nhwc(x, working_dtype(x)) for x in sources], joined_biases(biases, weights)
-    out = _kernel(inputs, list(weights), bias, list(rates), relu, route.backend, route.algorithm, route.blocks)
+    out = _kernel(inputs, list(weights), bias, list(rates), relu, route.backend, route.algorithm, route.variant)
     return out.permute(0, 3, 1, 2)
 
 
@@ -171,14 +171,18 @@ def problem(sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequenc
 
 
 @cache
-def _candidates(branches: tuple[Branch, ...], shape: tuple[int, ...], dtype: torch.dtype) -> list[Route]:
+def _candidates(backend: str, branches: tuple[Branch, ...], shape: tuple[int, ...], dtype: torch.dtype) -> list[Route]:
     """The spectral algorithm is one if it would pay on a large batch."""
-    return chooser.triton_routes(all(policy.spectral_pays("triton", one, (1 << 20, *shape), dtype) for one in branches))
+    return chooser.routes_to_race(
+        backend, all(policy.spectral_pays(backend, one, (1 << 20, *shape), dtype) for one in branches)
+    )
 
 
-def _measured(sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int], dtype: torch.dtype) -> Route:
+def _measured(
+    backend: str, sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int], dtype: torch.dtype
+) -> Route:
     shape = *sources[0].shape[2:], weights[0].shape[1]
-    routes = [] if torch.compiler.is_compiling() else _candidates(branches_of(weights, rates), shape, dtype)
+    routes = [] if torch.compiler.is_compiling() else _candidates(backend, branches_of(weights, rates), shape, dtype)
     return chooser.measured(problem(sources, weights, rates), routes)
 
 
@@ -201,8 +205,8 @@ def convolve(
             _check(sources, weights, biases, rates)
         dtype = common_dtype(sources[0], tensors[1:])
         route = choose(NAME, backend, sources[0].device, dtype, policy.against_convolution(sources[0], weights, rates))
-        if (backend, route.backend) == ("auto", "triton"):
-            return _measured(sources, weights, rates, dtype)
+        if backend == "auto" and policy.is_measured(route.backend, dtype):
+            return _measured(route.backend, sources, weights, rates, dtype)
         return route if algorithm == "auto" else Route(route.backend, route.reason, algorithm)
 
     options = NAME, backend, algorithm, len(sources), len(weights), repr(rates), *[bias is None for bias in biases]
@@ -233,7 +237,7 @@ class FrozenPyramid:
         self.weights, self.biases, self.outputs = weights, biases, sum(map(len, weights))
         bias = joined_biases(biases, weights)
         self._bias = None if bias is None else bias.float()
-        self._objection = policy.against_packed_convolution(weights, stride)
+        self._objection = policy.against_packed_convolution(weights, stride, dtype)
         self._prepared: dict[Route, PreparedPyramid] = {}
 
     def _route(self, x: Tensor, backend: str) -> Route:
@@ -241,8 +245,8 @@ class FrozenPyramid:
             return Route("reference", "only the CPU's kernel strides")
         objection = self._objection or (policy.against_convolution(x, self.weights, self.rates) if x.is_cuda else None)
         route = choose_for_inference(NAME, backend, x, self.dtype, objection)
-        if (backend, route.backend) == ("auto", "triton"):
-            return _measured([x.to(self.dtype)], self.weights, self.rates, self.dtype)
+        if backend == "auto" and policy.is_measured(route.backend, self.dtype):
+            return _measured(route.backend, [x.to(self.dtype)], self.weights, self.rates, self.dtype)
         return route
 
     def __call__(self, x: Tensor, addend: Tensor | None, relu: bool, backend: str) -> Tensor:

@@ -17,6 +17,7 @@ from ppmn_fast.files import PathLike, sole_writer
 from ppmn_fast.inference.model import PPMN, load
 from ppmn_fast.nn.layers import channels_last
 from ppmn_fast.ops.chooser import chooser_for
+from ppmn_fast.ops.policy import is_measured
 from ppmn_fast.training.fast import FastRecipe
 from ppmn_fast.training.folder import Checkpoint, Log, RunFolder
 from ppmn_fast.training.paper import PaperRecipe
@@ -161,7 +162,7 @@ def _settled(settings: Settings, model: PPMN, dataset: Dataset, started: float) 
 
 @contextmanager
 def _repeatable(folder: RunFolder, device: torch.device) -> Iterator[None]:
-    """On a GPU, a resumed run has the same bits only if cuDNN and our own chooser pick the same kernels again."""
+    """A resumed run has the same bits only if cuDNN and our own chooser pick the same kernels again."""
     cudnn = torch.backends.cudnn
     before, cudnn.deterministic, cudnn.benchmark = (cudnn.deterministic, cudnn.benchmark), True, False
     try:
@@ -209,7 +210,7 @@ def train(
         checkpoint = folder.read_checkpoint(backend) if resume and folder.checkpoint.exists() else None
         model = checkpoint.model if checkpoint else initial_model(chosen, dataset, backend)
         channels_last(model.to(device))
-        if device.type == "cuda":
+        if device.type == "cuda" or is_measured("cpp", pick_dtype(device, chosen.precision)):
             stack.enter_context(_repeatable(folder, device))
         chosen = _settled(chosen, model, dataset, started)
         wait_for_all()  # every process has looked at the folder before the first one writes to it
