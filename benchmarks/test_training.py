@@ -32,7 +32,7 @@ def tuned(objective, variants):
 @pytest.mark.parametrize("precision", [one for one in DTYPES if one != "float16"])
 @pytest.mark.parametrize("stage", ["embedding", "matcher"])
 def test_default_step(race, variants, note, stage, precision):
-    settings, dtype = FastSettings(muon_rate=0.01), getattr(torch, precision)
+    settings, dtype = FastSettings(muon_rate=0.01, jitter=0.08), getattr(torch, precision)
     people = settings.people
     batch = pictures(2 * people), torch.rand(2 * people, NOISE, device=DEVICE), torch.arange(people, device=DEVICE)
 
@@ -50,8 +50,9 @@ def test_default_step(race, variants, note, stage, precision):
 
 @pytest.mark.parametrize(("stream", "pairs"), [("ctm", 800), ("sc", 100)] if GPU else [long("ctm", 48)])
 def test_paper_step(race, variants, stream, pairs):
-    offsets, same = torch.randint(-4, 5, (2 * pairs, 2), device=DEVICE), torch.randint(2, (pairs,), device=DEVICE)
-    batch, dtype = (pictures(2 * pairs), offsets, same), getattr(torch, DTYPES[0])
+    images, each = pictures(2 * (pairs // 3) + 2), torch.arange(pairs // 3 * 3, device=DEVICE)
+    offsets = torch.randint(-4, 5, (len(images), 2), device=DEVICE)
+    batch, dtype = (images, offsets, each // 3 + each % 3, (each % 3 == 0).float()), getattr(torch, DTYPES[0])
 
     def steps(make, forms):
         net = make(streams=stream, dropout=0)

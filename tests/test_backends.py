@@ -1,6 +1,7 @@
 """The choice of back end, and the kernels at the edges of a process and of 32 bits."""
 
 import multiprocessing
+import sys
 
 import pytest
 import torch
@@ -33,6 +34,13 @@ def test_import_and_info_work_without_triton_or_cupy():
     script = "import sys; sys.modules.update(triton=None, cupy=None); from ppmn_fast.cli import main; main(['info'])"
     printed = python("-c", script).stdout
     assert all(text in printed for text in ("pip install triton", "pip install cupy-cuda", "cpp        works"))
+
+
+def test_a_gpu_without_triton_still_has_a_chooser(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A card")
+    monkeypatch.setattr(chooser, "missing", lambda _: "it does not load")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert chooser.chooser_for.__wrapped__(torch.device("cuda")).file.name.startswith("choices-A-card-torch")
 
 
 def test_info_gives_the_remedy_when_the_cpp_build_is_missing():
@@ -71,7 +79,8 @@ def test_with_amx_a_race_decides_who_multiplies(cpu_kernel, monkeypatch, tmp_pat
     clock = iter(times * 9)
     racing = chooser.Chooser(lambda work: next(clock), tmp_path / "choices.json")
     monkeypatch.setattr(chooser, "chooser_for", lambda _: racing)
-    monkeypatch.setattr(library, "cpu_features", lambda: {"amx", "neon"})
+    features = library.cpu_features() | {"amx", "neon"}
+    monkeypatch.setattr(library, "cpu_features", lambda: features)
     head, a = PyramidMatching(256, (256,), (1,), 256).bfloat16(), torch.randn(4, 256, 10, 5).bfloat16()
     ours = head.all_pairs(a, a[:3])
     ours.sum().backward()

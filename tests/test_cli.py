@@ -182,6 +182,22 @@ def test_reproduce_goes_on_where_it_stopped(ppmn, people, tmp_path, monkeypatch)
     assert Image.open(tmp_path / "cmc.png").width > 0
 
 
+def test_reproduce_gives_the_six_rows_of_the_papers_table(ppmn, people, tmp_path, monkeypatch):
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
+    published = SimpleNamespace(paper={"sc": (1.5, 2, 3)}, unmined={"sc,ctm": (4.5, 5, 6)})
+    monkeypatch.setattr("ppmn_fast.training.reproduce.BENCHMARKS", {"folder": published})
+    options = "--recipe paper --head light --backbone mobilenetv3_small_050 --shallow 1 --splits 1 --steps 2"
+    sizes = "--sc-pairs 3 --ctm-pairs 3 --fusion-pairs 3 --candidates 9 --hard-negatives 2 --warm-up 1"
+    printed = ppmn("reproduce", "folder", "--data", people, "--out", tmp_path, *options.split(), *sizes.split())
+    rows = {
+        cells[0]: cells[1:] for line in printed.splitlines() if "-PPMN" in line for cells in [line[2:-2].split(" | ")]
+    }
+    assert list(rows) == [f"{model}-PPMN ({kind})" for model in ("CTM", "SC", "MC") for kind in ("no hnm", "hnm")]
+    assert (rows["SC-PPMN (hnm)"][3], rows["MC-PPMN (no hnm)"][3], rows["SC-PPMN (no hnm)"][3]) == ("1.50", "4.50", "")
+    alone = ppmn("evaluate", tmp_path / "split-0/stages/ctm.safetensors", "folder", "--data", people)
+    assert f"rank-1 {rows['CTM-PPMN (no hnm)'][0]}" in alone
+
+
 def test_demo(ppmn, tmp_path, monkeypatch):
     for name, value in {"PEOPLE": 30, "STRANGERS": 5, "STEPS": 5}.items():
         monkeypatch.setattr(demo, name, value)

@@ -24,7 +24,7 @@ def test_a_shift_repeats_the_edge(rows, columns):
 def test_distortions_one_at_a_time():
     images, noise = pictures(3), torch.full((3, NOISE), 0.5)
     original, noise[1, 1], noise[2, 4] = images.clone(), 0, 0
-    same, flipped, erased = distort(images, noise, erase=0.25)
+    same, flipped, erased = distort(images, noise, jitter=0.05, erase=0.25)
     assert torch.equal(images, original)
     assert torch.equal(same, images[0])
     assert torch.equal(flipped, images[1].flip(2))

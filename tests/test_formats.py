@@ -145,7 +145,9 @@ def test_gallery(tmp_path):
     ]
 
 
-def test_run_and_checkpoint(recorded, dataset, tmp_path):
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
+def test_run_and_checkpoint(version, dataset, tmp_path):
+    recorded = read_record(min(version, 3)) | read_record(version)  # only the run has a version 4
     record, folder = recorded["checkpoint"], RunFolder(tmp_path)
     folder.settings.write_text(json.dumps(recorded["run"] | {"facts": _facts(dataset)}))
     write(folder.checkpoint, record)
@@ -163,5 +165,6 @@ def test_run_and_checkpoint(recorded, dataset, tmp_path):
         assert torch.equal(state, made_up(key, state.shape))
     assert _facts(dataset).keys() == recorded["run"]["facts"].keys()
     assert recorded["run"]["settings"].items() <= folder.read_settings()["settings"].items()
+    assert folder.read_settings()["settings"]["jitter"] == (0.08 if version == 4 else 0.05)
     train(dataset, tmp_path, resume=True, device="cpu")
     assert sum("loss" in entry for entry in folder.read_log()) == 2

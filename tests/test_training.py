@@ -20,7 +20,7 @@ from ppmn_fast.training.paper import PaperRecipe
 from ppmn_fast.training.sampling import Sampler
 from ppmn_fast.training.settings import FastSettings, PaperSettings
 from ppmn_fast.training.validation import ranking_of
-from tests.checks import python, same_weights
+from tests.checks import built, python, same_weights
 
 GPUS = torch.cuda.device_count()
 QUICK = {"streams": "ctm", "steps": 6, "people": 4, "device": "cpu"}
@@ -33,7 +33,7 @@ PAPER = {
     "fusion_pairs": 3,
     "device": "cpu",
 }
-PAPER |= {"candidates": 20, "hard_negatives": 4}
+PAPER |= {"candidates": 20, "hard_negatives": 4, "warm_up": 2}
 
 
 def stop_after(monkeypatch, checkpoints):
@@ -68,8 +68,8 @@ def test_the_papers_stages_resume_as_an_unbroken_run(dataset, tmp_path, monkeypa
     settings = PAPER | {"backbone": "mobilenetv3_small_050"}
     whole = train(dataset, tmp_path / "whole", **settings)
     stages = dict.fromkeys(entry["stage"] for entry in RunFolder(tmp_path / "whole").read_log())
-    assert list(stages) == ["sc", "sc-hard", "ctm", "ctm-hard", "fusion"]
-    for checkpoints in (18, 8):  # within sc-hard; then after the last stage before the fusion
+    assert list(stages) == ["sc-warm-up", "sc", "sc-hard", "ctm", "ctm-hard", "fusion", "early-fusion"]
+    for checkpoints in (20, 8):  # within sc-hard; then after the last stage before the fusion
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             stop_after(patch, checkpoints)
             train(dataset, tmp_path / "broken", resume=True, checkpoint_seconds=0, **settings)
@@ -78,6 +78,25 @@ def test_the_papers_stages_resume_as_an_unbroken_run(dataset, tmp_path, monkeypa
     assert same_weights(before_fusion.streams, whole.streams)
     assert not same_weights(before_fusion.classifier, whole.classifier)
     assert whole.embedding is None
+    kept = {stage: load(RunFolder(tmp_path / "broken").model_after(stage)) for stage in list(stages)[1:]}
+    assert all(
+        same_weights(model, load(RunFolder(tmp_path / "whole").model_after(stage))) for stage, model in kept.items()
+    )
+    assert kept["fusion"].fingerprint() == whole.fingerprint()
+    for name in ("sc", "ctm"):
+        assert same_weights(kept[name].streams[name], kept["early-fusion"].streams[name])
+        assert same_weights(kept[f"{name}-hard"].streams[name], whole.streams[name])
+        assert not same_weights(kept[name], kept[f"{name}-hard"])
+        assert kept[name].seen.people == whole.seen.people
+
+
+def test_the_warm_up_puts_a_probe_nearest_to_its_partner(dataset):
+    model = built(streams="sc", backbone="resnet10t", shallow=True, head="light")
+    settings = PaperSettings(recipe="paper", steps=1, sc_pairs=18, warm_up=30)
+    stage = next(PaperRecipe(model, dataset, settings, torch.float32).stages())
+    losses = torch.stack([stage.step(number, np.random.default_rng(number)) for number in range(stage.steps)])
+    assert stage.name == "sc-warm-up"
+    assert losses[-10:].mean() < 0.6 * losses[:5].mean()
 
 
 def test_mining_keeps_the_best_scored_strangers(run, dataset):

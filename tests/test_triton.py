@@ -49,7 +49,7 @@ def test_the_search_for_hazards_finds_one():
 def default_work(dtype, people, options=DEFAULT):
     """A step of training, then a search, on tensors that hold no values."""
     model, images = PPMN(**options, pretrained=False).to("meta", dtype), torch.empty(2 * people, 3, 160, 80).byte()
-    objective = Objective(model, Identities(people).to("meta"), FastSettings(), dtype, matching=True)
+    objective = Objective(model, Identities(people).to("meta"), FastSettings(jitter=0.1), dtype, matching=True)
     with torch.device("meta"):
         objective(images.to("meta"), torch.empty(2 * people, NOISE), torch.arange(people)).backward()
     with torch.no_grad():
@@ -129,7 +129,7 @@ def builds():
             (other_heads, 90, torch.bfloat16, ROUTES[0]),
         ]
         if is_default or is_sample or os.environ.get("PPMN_ALL_BUILDS"):
-            name = f"{work.__name__}-sm_{architecture}-{dtype}-{route.algorithm}-{route.blocks}"
+            name = f"{work.__name__}-sm_{architecture}-{dtype}-{route.algorithm}-{route.variant}"
             yield pytest.param(work, architecture, dtype, route, id=name)
 
 

@@ -30,6 +30,7 @@ def cpu_features() -> frozenset[str]:
     return found if allowed is None else found.intersection(allowed.split(","))
 
 
+@cache
 def has_vnni(name: str) -> bool:
     return f"{name}-vnni" in cpu_features()
 
@@ -60,6 +61,11 @@ def native() -> ModuleType:
 def multiplies_bfloat16() -> bool:
     """The portable build can too, but slowly. That is for tests on a processor without the instructions."""
     return instruction_set() == "avx512" and "bfloat16" in cpu_features()
+
+
+def largest_int8_weight() -> int:
+    """Without VNNI, x86 adds two products in 16 bits."""
+    return 127 if has_vnni(instruction_set()) or instruction_set() == "portable" else 63
 
 
 def compute_dtype(dtype: torch.dtype, *depths: int) -> torch.dtype:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ppmn_fast._C.library import address, empty, has_vnni, instruction_set, launch
+from ppmn_fast._C.library import address, empty, largest_int8_weight, launch
 from ppmn_fast.kernels.geometry import Region
 
 PANEL = 64
@@ -110,10 +110,8 @@ def pack_into(out: Tensor, matrices: Tensor, matrix_words: int, panel_words: int
 
 def _pack_int8(matrices: Tensor) -> Packed:
     count, depth, columns = matrices.shape
-    # Without VNNI, x86 adds two products in 16 bits.
-    largest = 127 if has_vnni(instruction_set()) or instruction_set() == "portable" else 63
     padded = F.pad(matrices.float(), (0, -columns % PANEL, 0, -depth % 4))
-    steps = padded.abs().amax(1, keepdim=True) / largest + 1e-30
+    steps = padded.abs().amax(1, keepdim=True) / largest_int8_weight() + 1e-30
     codes = padded.div_(steps).round_()
     scales = torch.cat([steps, codes.sum(1, keepdim=True)], 1).unflatten(2, (-1, PANEL)).transpose(1, 2)
     values = codes.to(torch.int8).reshape(count, -1, 4, panels(columns), PANEL).permute(0, 3, 1, 4, 2)

@@ -1,5 +1,6 @@
 """A record for each benchmark: its layout, protocol and published figures. The command line reads this, so no torch."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -24,6 +25,7 @@ class Benchmark(NamedTuple):
     paper: dict[str, Ranks]  # by streams, from its tables 3 to 6, with hard negatives where it reports both
     test_people: int = 0  # half of them, if 0
     boxes: str = ""  # of CUHK03
+    unmined: Mapping[str, Ranks] = {}  # the paper's figures without hard negatives
 
 
 CUHK03 = Layout(
@@ -90,12 +92,14 @@ BENCHMARKS = {
         "cuhk03",
         {"ctm": (70.68, 92.58, 97.18), "sc": (80.63, 95.62, 98.07), "sc,ctm": (81.88, 96.56, 98.58)},
         boxes="detected",
+        unmined={"ctm": (68.44, 91.50, 96.98), "sc": (77.60, 96.10, 98.60), "sc,ctm": (81.28, 96.14, 98.54)},
     ),
     "cuhk03-labeled": Benchmark(
         CUHK03,
         "cuhk03",
         {"ctm": (76.58, 95.64, 98.24), "sc": (85.50, 98.20, 99.50), "sc,ctm": (86.36, 98.54, 99.66)},
         boxes="labeled",
+        unmined={"ctm": (73.52, 95.12, 98.56), "sc": (83.20, 97.50, 99.25), "sc,ctm": (84.36, 98.56, 99.80)},
     ),
     "cuhk03-np": Benchmark(CUHK03, "named parts", {}, boxes="detected"),
     "cuhk01-100": Benchmark(
@@ -103,12 +107,14 @@ BENCHMARKS = {
         "two views",
         {"ctm": (73.74, 92.32, 98.18), "sc": (93.10, 98.80, 99.80), "sc,ctm": (93.45, 99.62, 99.98)},
         test_people=100,
+        unmined={"ctm": (71.18, 91.94, 96.54), "sc": (92.10, 99.50, 99.95), "sc,ctm": (92.32, 98.68, 99.60)},
     ),
     "cuhk01-486": Benchmark(
         CUHK01,
         "two views",
         {"ctm": (53.57, 79.32, 87.13), "sc": (77.16, 92.80, 97.53), "sc,ctm": (78.95, 94.67, 97.64)},
         test_people=486,
+        unmined={"ctm": (48.01, 75.91, 84.34)},
     ),
     "viper": Benchmark(
         VIPER, "two views", {"ctm": (32.12, 64.24, 80.38), "sc": (45.82, 74.68, 86.08), "sc,ctm": (50.13, 81.17, 91.46)}

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from torch import Tensor
 from ppmn_fast._C.backend import ON_LIBRARY
 from ppmn_fast._C.recording import active
 from ppmn_fast.files import cache_folder, write_json
-from ppmn_fast.ops.backend import first_line
+from ppmn_fast.ops.backend import first_line, missing
 from ppmn_fast.ops.dispatch import Route
 from ppmn_fast.ops.known_routes import UNMEASURED, forget_routes
 
@@ -154,11 +155,8 @@ class Chooser:
 @cache
 def chooser_for(device: torch.device) -> Chooser:
     if device.type == "cuda":
-        import triton
-
-        hardware = (
-            f"{torch.cuda.get_device_name(device).replace(' ', '-').replace('/', '-')}-triton-{triton.__version__}"
-        )
+        card = torch.cuda.get_device_name(device).replace(" ", "-").replace("/", "-")
+        hardware = card if missing("triton") else f"{card}-triton-{import_module('triton').__version__}"
     else:
         hardware = f"cpu-{torch.get_num_threads()}-threads"
     file = cache_folder() / f"choices-{hardware}-torch-{torch.__version__}-ppmn-{version('ppmn-fast')}.json"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,15 +26,32 @@ from ppmn_fast.training.settings import FastSettings
 from ppmn_fast.training.stage import Descent, Stage, parameter_groups
 
 FC_RATE = 0.3  # of the learning rate; the FC layers see few pairs for their size
+MOST_STEPS = 20_000
+
+
+class Defaults(NamedTuple):
+    steps_per_picture: float
+    fewest_steps: int
+    muon_rate: float
+    matcher_share: float
+    jitter: float
+
+
+FROM_IMAGENET = Defaults(0.8, 200, 0.045, 0.6, 0.08)  # about 50 passes over the pictures
+FINE_TUNING = Defaults(0.25, 100, 0.015, 1.0, 0.05)  # a matcher that waited would fall behind its trunks
 
 
 def with_defaults(settings: FastSettings, dataset: Dataset) -> FastSettings:
-    """About 50 passes over the pictures. Fine-tuning wants fewer steps, and shorter ones."""
     if not settings.identity_weight and not settings.matcher_weight:
         raise ValueError("with identity_weight and matcher_weight both 0, there is nothing to learn")
-    share, fewest, rate = (0.1, 100, 0.015) if settings.init else (0.8, 200, 0.045)
-    steps = settings.steps or int(np.clip(round(share * len(dataset.train), -2), fewest, 20_000))
-    return replace(settings, steps=steps, muon_rate=rate if settings.muon_rate is None else settings.muon_rate)
+    usual = FINE_TUNING if settings.init else FROM_IMAGENET
+    steps = int(np.clip(round(usual.steps_per_picture * len(dataset.train), -2), usual.fewest_steps, MOST_STEPS))
+    chosen = {
+        name: getattr(usual, name)
+        for name in ("muon_rate", "matcher_share", "jitter")
+        if getattr(settings, name) is None
+    }
+    return replace(settings, steps=settings.steps or steps, **chosen)
 
 
 class Identities(nn.Module):

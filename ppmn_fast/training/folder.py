@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from ppmn_fast.files import PathLike, check_version, load_tensors, replacing, save_tensors, write_json
 from ppmn_fast.inference.model import PPMN, restored
 from ppmn_fast.models import storage
+from ppmn_fast.models.ppmn import Network
 
-FORMAT_VERSION = 3
+RUN_VERSION, CHECKPOINT_VERSION = 4, 3
 Log = list[dict[str, Any]]
 
 
@@ -71,20 +72,29 @@ class RunFolder:
         )
         self.choices = self.path / "kernels.json"
 
+    def model_after(self, stage: str) -> Path:
+        return self.path / "stages" / f"{stage}.safetensors"
+
+    def write_model_after(self, stage: str, model: Network) -> None:
+        save_tensors(self.model_after(stage), "model", storage.FORMAT_VERSION, *storage.stored(model))
+
     def read_settings(self) -> dict[str, Any]:
         try:
             stored = json.loads(self.settings.read_text())
         except ValueError as error:
             raise ValueError(f"{self.settings} is damaged, so the run cannot go on: {error}") from error
-        check_version(self.settings, "run", stored.get("format_version"), FORMAT_VERSION)
+        check_version(self.settings, "run", stored.get("format_version"), RUN_VERSION)
         # An older run had these values, and no settings for them.
         stored["settings"] = dict.fromkeys(storage.LATER_OPTIONS, 0) | stored["settings"]
         if stored["format_version"] == 1 and stored["settings"]["recipe"] == "fast":
             stored["settings"] |= {"scale": 24.0, "margin": 0.15, "matcher_margin": 0.0, "matcher_share": 1.0}
+        if stored["format_version"] <= 3:
+            later = {"jitter": 0.05} if stored["settings"]["recipe"] == "fast" else {"early_fusion": 0, "warm_up": 0}
+            stored["settings"] = later | stored["settings"]
         return stored
 
     def write_settings(self, settings: dict[str, Any], facts: dict[str, Any]) -> None:
-        write_json(self.settings, {"format_version": FORMAT_VERSION, "settings": settings, "facts": facts})
+        write_json(self.settings, {"format_version": RUN_VERSION, "settings": settings, "facts": facts})
 
     def write_log(self, log: Log) -> None:
         with replacing(self.log) as temporary:
@@ -107,14 +117,14 @@ class RunFolder:
         save_tensors(
             self.checkpoint,
             "checkpoint",
-            FORMAT_VERSION,
+            CHECKPOINT_VERSION,
             tensors,
             {"stage": stage, "step": step, "log": log, "model": header},
         )
         self.write_log(log)
 
     def read_checkpoint(self, backend: str) -> Checkpoint:
-        tensors, header = load_tensors(self.checkpoint, "checkpoint", FORMAT_VERSION)
+        tensors, header = load_tensors(self.checkpoint, "checkpoint", CHECKPOINT_VERSION)
         weights, extras, states = (
             {key.split("/")[1]: value for key, value in tensors.items() if key.startswith(f"{part}/")}
             for part in ("model", "extras", "optimizers")

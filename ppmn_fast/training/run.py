@@ -84,8 +84,11 @@ class _Trainer:
                 self.saved_at = time.monotonic()
             if rank() == 0 and step % max(-(-stage.steps // VALIDATIONS), 100) == 0 and step < stage.steps:
                 self._validate(stage, step, last=False)
+        stage.finish()
         if rank() == 0:
             self._validate(stage, stage.steps, last=True)
+            if stage.judged is not None and stage.is_kept:
+                self.folder.write_model_after(stage.name, stage.judged)
 
     def _note(self, stage: str, step: int, **values: Any) -> None:
         self.log.append({"stage": stage, "step": step, "seconds": round(time.monotonic() - self.started, 1), **values})
@@ -108,8 +111,8 @@ class _Trainer:
                 stage.judged, stage.parts, self.dataset, self._pictures_each(stage.parts, last), self.dtype
             )
             if last:
-                self.model.score_weights.copy_(verdict.score_weights)
-                self.model.calibration = verdict.calibration
+                stage.judged.score_weights.copy_(verdict.score_weights)
+                stage.judged.calibration = verdict.calibration
             self._report(stage.name, step, verdict)
 
     def _report(self, stage: str, step: int, verdict: Verdict) -> None:

@@ -85,15 +85,21 @@ class FastSettings(Settings):
     margin: float = setting(0.3, "by which the right person's cosine has to win", high=1)
     matcher_weight: float = setting(0.3, "of the matcher's loss; 0 trains the embedding alone")
     matcher_margin: float = setting(1.8, "by which the right pair's logit has to win")
-    matcher_share: float = setting(0.6, "of the steps, at the end, in which the matcher trains too", high=1)
+    matcher_share: float = setting(
+        None, "of the steps, at the end, in which the matcher trains too (default: 0.6; 1 with init)", float, high=1
+    )
     jitter: float = setting(
-        0.08, "the largest shift, as a share of a side; the scale changes by 1.6 times that", high=0.5
+        None,
+        "the largest shift, as a share of a side; scaling follows it (default: 0.08; 0.05 with init)",
+        float,
+        high=0.5,
     )
     erase: float = setting(0.8, "the share of pictures with a rectangle erased", high=1)
 
 
 @dataclass(frozen=True)
 class PaperSettings(Settings):
+    warm_up: int = setting(300, "steps in which an ImageNet backbone first learns to tell people apart by itself")
     sc_pairs: int = setting(100, "in an SC step", low=3)
     ctm_pairs: int = setting(800, "in a CTM step", low=3)
     fusion_pairs: int = setting(150, "in a fusion step", low=3)
@@ -107,6 +113,9 @@ class PaperSettings(Settings):
     shift_columns: int = setting(4, "the largest horizontal shift", high=40)
     retraining: float = setting(0.25, "steps on hard negatives, as a share of the stream's; 0 leaves the mining out")
     retraining_rate: float = setting(0.1, "their learning rate, as a share of the stream's")
+    early_fusion: int = setting(
+        1, "1 also fuses the streams as they were before mining, to show what that adds", high=1
+    )
     candidates: int = setting(250, "other people's pictures scored for each anchor", low=1)
     hard_negatives: int = setting(50, "the best-scored of those that are kept", low=1)
     random_negatives: int = setting(12, "added for each anchor")

@@ -19,7 +19,7 @@ from ppmn_fast.training.replay import Replayed, replays
 class Stage:
     """`step(number, rng)` does one step and returns its loss, if it has one.
 
-    `judged` is the model to validate, by these `parts` of its score.
+    `judged` is the model to validate, by these `parts` of its score. If `is_kept`, the run saves it at the stage's end.
     """
 
     name: str
@@ -28,6 +28,8 @@ class Stage:
     optimizers: Sequence[Optimizer] = field(default_factory=list)
     judged: Network | None = None
     parts: Sequence[str] = ("matcher",)
+    is_kept: bool = False
+    finish: Callable[[], object] = lambda: None
 
 
 class Recipe(Protocol):
