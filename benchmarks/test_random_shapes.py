@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.cases import DTYPES, calls, with_backward
 from benchmarks.conftest import DEVICE, seconds_of_each
-from ppmn_fast import accelerate
+from ppmn_fast import accelerate, explain
 
 COUNT, SLOWEST_ALLOWED = 200, 0.95
 OPERATIONS = 2e7, 3e9  # of a forward pass; the first takes about a tenth of a millisecond
@@ -36,7 +36,7 @@ def random_layers():
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_shapes(note, dtype):
-    ratios = defaultdict(list)
+    ratios, on_kernels = defaultdict(list), defaultdict(list)
     for _, (plain, shape, layout) in zip(range(COUNT), random_layers()):
         x = torch.randn(shape).to(DEVICE, getattr(torch, dtype), memory_format=layout).requires_grad_()
         plain.to(DEVICE, x.dtype, memory_format=layout)
@@ -53,11 +53,18 @@ def test_random_shapes(note, dtype):
             if theirs / ours < SLOWEST_ALLOWED:  # a second look, so that a slow spell of the machine does not count
                 ours, theirs = seconds_of_each(forms, 0.2).values()
             ratios[name].append(theirs / ours)
+            with explain(layers[0]) as choices:
+                forms[0]()
+            if any(choice.backend != "reference" for choice in choices):
+                on_kernels[name].append(theirs / ours)
             if theirs / ours < SLOWEST_ALLOWED:
                 print(f"{theirs / ours:.2f}x, {1e3 * theirs:.2f} ms: {name} of {plain} on {shape}, {layout}")
     for name, found in ratios.items():
         slow = sum(ratio < SLOWEST_ALLOWED for ratio in found)
-        spread = (
-            f"{min(found):.2f}x at worst, {statistics.median(found):.2f}x at the median and {max(found):.2f}x at best"
-        )
-        note(f"`accelerate` on {COUNT} random layers, {dtype}, {name}", f"{spread}; {slow} lose over 5%")
+        text = f"{slow} lose over 5%, and the worst has {min(found):.2f}x"
+        if ours := on_kernels[name]:
+            text += (
+                f". The {len(ours)} that take our kernels have {min(ours):.2f}x at worst, "
+                f"{statistics.median(ours):.2f}x at the median and {max(ours):.2f}x at best"
+            )
+        note(f"`accelerate` on {COUNT} random layers, {dtype}, {name}", text)

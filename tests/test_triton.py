@@ -81,8 +81,8 @@ def launches(monkeypatch, work, dtype, route, people=32):
     def choose(op, backend, device, dtype, objection=None):
         return Route("reference" if objection else "triton")
 
-    def against_convolution(x, weights, rates):
-        return against(SimpleNamespace(shape=x.shape, is_cuda=True), weights, rates)
+    def against_convolution(sources, weights, rates):
+        return against([SimpleNamespace(shape=sources[0].shape, is_cuda=True)], weights, rates)
 
     against = policy.against_convolution
     with monkeypatch.context() as patch:

@@ -22,7 +22,7 @@ def remembered(tensors: Sequence[Tensor], options: Hashable, checked_route: Call
     if torch.compiler.is_compiling() or is_transformed() or not are_plain(tensors):
         return checked_route()
     kinds = [(x.shape, x.dtype, x.device, x.requires_grad) for x in tensors]
-    key = options, working_dtype(tensors[0]), torch.is_grad_enabled(), *kinds
+    key = options, tensors[0].stride(), working_dtype(tensors[0]), torch.is_grad_enabled(), *kinds
     route = _routes.get(key)
     if route is None:
         route = checked_route()

@@ -10,15 +10,20 @@ import torch
 from torch import Tensor
 
 from ppmn_fast._C import library, tiles
+from ppmn_fast._C.products import PANEL, panels
 from ppmn_fast.kernels import fourier
 from ppmn_fast.kernels.geometry import Branch, branches_of
+from ppmn_fast.ops.conventions import working_dtype
 
 LARGEST_SPECTRAL_MAP = 256  # positions; the transform's cost grows faster than the map
 KEPT_SPECTRUM_BYTES = 56 << 20  # a larger one is cheaper to make again than to hold
 FEWEST_FROZEN_PAIRS = 8  # that repay reading a ready spectrum, which is 11 times the weights
 NARROW = "the layer is too narrow to fill the kernel's blocks"
-LITTLE_WORK = "there is too little work to repay packing the weights"
+SURE_GAIN = 1.15  # that an estimate must reach, for it is rough
+CALL_COST = 6e6  # Python's share of a call, in products
+USUAL_BATCH = 64
 Shape = tuple[int, ...]  # [N, H, W, C]
+Costs = dict[str, float]
 
 
 def against_processor(op: str, backend: str, dtype: torch.dtype) -> str | None:
@@ -51,27 +56,21 @@ def against_weights(weights: Sequence[Tensor]) -> str | None:
     return NARROW if any(_is_narrow(weight) for weight in weights) else None
 
 
-def against_convolution(x: Tensor, weights: Sequence[Tensor], rates: Sequence[int]) -> str | None:
-    images, _, height, width = x.shape
+def against_convolution(sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int]) -> str | None:
+    """`sources` count as joined on channels."""
+    x, (height, width) = sources[0], sources[0].shape[2:]
     if reason := against_weights(weights):
         return reason
     if x.is_cuda:
         return "cuDNN is as fast where there is little padding to skip" if min(height, width) > 2 * max(rates) else None
-    if not all(_saves_products(branch, height, width) for branch in branches_of(weights, rates)):
-        return "no algorithm saves enough products on this map"
-    if torch.compiler.is_compiling():
+    if is_measured("cpp", working_dtype(x)):
         return None
-    rows = images * height * width
-    if rows < 100 or rows * sum(weight.numel() for weight in weights) < 10**8:
-        return LITTLE_WORK
-    return None
-
-
-def _saves_products(branch: Branch, height: int, width: int) -> bool:
-    fewest = branch.real_taps(height, width)
-    if branch.size == 3:
-        fewest = min(fewest, _tile_products(branch, height, width, torch.int8))
-    return fewest < 0.85 * branch.size**2 * height * width
+    images = USUAL_BATCH if torch.compiler.is_compiling() else max(len(x), 1)
+    trains = torch.is_grad_enabled() and any(one.requires_grad for one in (*sources, *weights))
+    shape = images, int(height), int(width), int(weights[0].shape[1])
+    branches, is_planar = branches_of(weights, rates), x.stride(1) != 1
+    gain = _expected_gain(tuple(map(tuple, branches)), shape, working_dtype(x), len(sources) > 1, is_planar, trains)
+    return None if gain >= SURE_GAIN else "no algorithm saves enough work on this input to be sure of a gain"
 
 
 def against_packed_convolution(weights: Sequence[Tensor], stride: int, dtype: torch.dtype) -> str | None:
@@ -118,6 +117,39 @@ def _spectral_cost(backend: str, branch: Branch, shape: Shape, dtype: torch.dtyp
     return products * (1 + (300 if ready else 600) / images + 300 * narrowness)
 
 
+def _costs(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, frozen: bool, joined: bool) -> Costs:
+    """Of each algorithm but the direct one that can run this branch."""
+    if (branch.size, branch.stride) != (3, 1):
+        return {}
+    costs = {"spectral": _spectral_cost(backend, branch, shape, dtype, frozen and keeps_spectrum(branch, shape, dtype))}
+    if backend == "cpp" and not joined and min(shape[3], branch.width) >= 32:
+        costs["tiles"] = _tiles_cost(branch, shape, dtype, frozen)
+    return costs
+
+
+@torch.compiler.assume_constant_result
+def _expected_gain(
+    branches: Sequence[Shape], shape: Shape, dtype: torch.dtype, joined: bool, is_planar: bool, trains: bool
+) -> float:
+    """PyTorch's time over ours on a CPU. oneDNN skips most taps on padding too, but not in its gradients."""
+    images, height, width, channels = shape
+    ours, theirs = CALL_COST / (images * channels), 0.0
+    pyramid = [Branch(*one) for one in branches]
+    # PyTorch packs weights on every call too, which is slow once they outgrow the cache.
+    their_packing = 130 if channels * sum(one.width * one.size**2 for one in pyramid) > 4e6 else 10
+    for branch in pyramid:
+        real, taps = branch.real_taps(height, width), branch.size**2
+        used = library.compute_dtype(dtype, channels, branch.width)
+        products = min([real, *_costs("cpp", branch, shape, used, False, joined).values()])
+        if used != library.compute_dtype(dtype):  # an odd depth takes float32
+            products *= 2
+        traffic = (150 if is_planar else 80) * height * width * (1 / channels + 1 / branch.width)
+        ours += panels(branch.width) * PANEL * products + branch.width * (80 * taps / images + traffic)
+        padding = (0.8 if trains else 0.25) * (taps * height * width - real)
+        theirs += branch.width * (real + padding + their_packing * taps / images)
+    return theirs / ours
+
+
 def keeps_spectrum(branch: Branch, shape: Shape, dtype: torch.dtype) -> bool:
     """Whether a frozen layer holds its weights' spectrum between calls."""
     products, _ = fourier.cost(shape[1], shape[2], branch.rate)
@@ -137,13 +169,7 @@ def algorithm_for(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype
     In int8 it does not depend on the batch, so that a picture's result does not either.
     """
     plain = "padded" if dtype == torch.int8 or (frozen and backend == "cpp" and shape[3] < 16) else "direct"
-    if (branch.size, branch.stride) != (3, 1):
-        return plain
-    costs = {plain: 0.85 * branch.real_taps(*shape[1:3])}
-    ready = frozen and keeps_spectrum(branch, shape, dtype)
-    costs["spectral"] = _spectral_cost(backend, branch, shape, dtype, ready)
-    if backend == "cpp" and not joined and min(shape[3], branch.width) >= 32:
-        costs["tiles"] = _tiles_cost(branch, shape, dtype, frozen)
+    costs = {plain: 0.85 * branch.real_taps(*shape[1:3])} | _costs(backend, branch, shape, dtype, frozen, joined)
     return min(costs, key=costs.__getitem__)
 
 

@@ -204,7 +204,7 @@ def convolve(
         if not torch.jit.is_tracing():  # where sizes are tensors
             _check(sources, weights, biases, rates)
         dtype = common_dtype(sources[0], tensors[1:])
-        route = choose(NAME, backend, sources[0].device, dtype, policy.against_convolution(sources[0], weights, rates))
+        route = choose(NAME, backend, sources[0].device, dtype, policy.against_convolution(sources, weights, rates))
         if backend == "auto" and policy.is_measured(route.backend, dtype):
             return _measured(route.backend, sources, weights, rates, dtype)
         return route if algorithm == "auto" else Route(route.backend, route.reason, algorithm)
@@ -243,7 +243,7 @@ class FrozenPyramid:
     def _route(self, x: Tensor, backend: str) -> Route:
         if x.is_cuda and self.stride > 1:
             return Route("reference", "only the CPU's kernel strides")
-        objection = self._objection or (policy.against_convolution(x, self.weights, self.rates) if x.is_cuda else None)
+        objection = self._objection or (policy.against_convolution([x], self.weights, self.rates) if x.is_cuda else None)
         route = choose_for_inference(NAME, backend, x, self.dtype, objection)
         if backend == "auto" and policy.is_measured(route.backend, self.dtype):
             return _measured(route.backend, [x.to(self.dtype)], self.weights, self.rates, self.dtype)
