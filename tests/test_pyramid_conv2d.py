@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -134,6 +136,7 @@ def test_tf32_is_rounded_and_so_has_no_bias(kernel, monkeypatch):
     assert 1e-6 < errors.abs().max() < 2e-4  # truncation would give 7e-4
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is slow on them")
 def test_subnormal_numbers_count_as_zero_only_inside_the_kernels(cpu_kernel):
     tiny = torch.full((1, 4, 3, 3), 1e-40)
     assert not pyramid_conv2d(tiny, [torch.ones(4, 4, 3, 3)], None, [1], backend="cpp").any()
