@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# h5py and ONNX Runtime have no wheels for Python 3.15 yet.
+PYTHON ?= python$(shell cat .python-version)
 BIN = .venv/bin
 CUDA_OF_TORCH = import torch; print(torch.version.cuda.split(".")[0])
 

@@ -70,7 +70,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     if constants.get("PRECISION") == "tf32":
         constants["num_stages"] = UNPIPELINED  # rounding puts an operand in registers
     with torch.cuda.device_of(arguments[0]):
-        kernel[grid](*arguments, **constants)
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
 
 
 def _on_side_stream() -> bool:

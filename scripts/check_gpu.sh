@@ -5,7 +5,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 out=${1:-runs/gpu}
 mkdir -p "$out"
-python -m pip install --quiet --no-build-isolation --no-deps -e . || exit
+python -m pip install --quiet --no-build-isolation --no-deps --ignore-requires-python -e . || exit
 
 python -m ppmn_fast info --device cuda | tee "$out/info.txt"
 status=$?

@@ -48,7 +48,8 @@ def test_keeps_keys_hooks_values_strides_and_gradients(nets, precision):
 def test_pickles_traces_compiles_and_exports(nets):
     (ours, plain), x = nets, torch.randn(2, 3, 20, 20)
     assert_near(pickle.loads(pickle.dumps(ours))(x), plain(x))
-    assert_near(torch.jit.trace(ours, torch.randn_like(x))(x), plain(x))
+    if hasattr(torch.jit, "trace"):
+        assert_near(torch.jit.trace(ours, torch.randn_like(x))(x), plain(x))
     assert_near(torch.compile(ours, fullgraph=True, backend="aot_eager")(x), plain(x))
     exported = torch.onnx.export(ours.eval(), (x,), input_names=["x"], verbose=False).model_proto.SerializeToString()
     assert_near(torch.from_numpy(onnxruntime.InferenceSession(exported).run(None, {"x": x.numpy()})[0]), plain(x))

@@ -45,6 +45,7 @@ def test_it_can_be_copied_pickled_and_moved(model):
     assert {x.device.type for x in copy.deepcopy(frozen).to("meta").state_dict().values()} == {"meta"}
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_gives_the_right_result(model):
     frozen, a, b = model.freeze(), pictures(2), pictures(2, 1)

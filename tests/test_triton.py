@@ -66,7 +66,7 @@ def launches(monkeypatch, work, dtype, route, people=32):
     """Every launch that some work makes if the chooser picks this route, as sources that Triton can compile."""
     found = {}
 
-    def note(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3, **constants):
+    def note(kernel, *arguments, grid, warmup, enable_fp_fusion, num_warps=4, num_stages=3, **constants):
         values = dict(zip(kernel.arg_names, arguments)) | constants
         constants |= {name: None for name, value in values.items() if value is None}
         types = {
@@ -76,7 +76,8 @@ def launches(monkeypatch, work, dtype, route, people=32):
         assert all(name in loose for name, kind in types.items() if kind == "i32"), "a new value would recompile"
         hints = {(k,): [["tt.divisibility", 16]] for k, n in enumerate(types) if types[n][0] == "*" and n not in loose}
         source = triton.compiler.ASTSource(kernel, types, constants, hints)
-        found[source.hash()] = source, {"num_warps": num_warps, "num_stages": num_stages}
+        options = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": enable_fp_fusion}
+        found[source.hash()] = source, options
 
     def choose(op, backend, device, dtype, objection=None):
         return Route("reference" if objection else "triton")

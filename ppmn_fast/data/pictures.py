@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +31,6 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-Source = TypeVar("Source")
 Picture = PathLike | Image.Image | np.ndarray | Tensor
 Pictures = Tensor | Picture | Iterable[Picture]
 
@@ -112,14 +111,14 @@ def decode(picture: Picture) -> np.ndarray:
         raise PictureError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from error
 
 
-def attempt(read: Callable[[Source], np.ndarray], source: Source) -> np.ndarray | PictureError:
+def attempt[Source](read: Callable[[Source], np.ndarray], source: Source) -> np.ndarray | PictureError:
     try:
         return read(source)
     except PictureError as error:
         return error
 
 
-def decode_each(
+def decode_each[Source](
     sources: Sequence[Source], read: Callable[[Source], np.ndarray], batch: int = 256
 ) -> Iterator[list[np.ndarray | PictureError]]:
     """Batches of pictures, or of the errors in their places. Threads decode one batch ahead."""

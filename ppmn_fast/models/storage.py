@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ FORMAT_VERSION = 3
 MODEL_FILE = "model.safetensors"
 LATER_OPTIONS = ("shallow", "mirror", "refined", "peaks")  # than version 1; an older file has them off
 MOST_CUT = 25  # times as many weights in a whole backbone as in a model that is cut from it
-Model = TypeVar("Model", bound=Network)
 Stored = tuple[dict[str, Tensor], dict[str, Any]]
 
 
@@ -56,7 +55,9 @@ def digest(model: Network) -> str:
     return total.hexdigest()
 
 
-def restored(build: Callable[..., Model], tensors: dict[str, Tensor], header: dict[str, Any], path: PathLike) -> Model:
+def restored[Model: Network](
+    build: Callable[..., Model], tensors: dict[str, Tensor], header: dict[str, Any], path: PathLike
+) -> Model:
     """`build` takes the options of Config, and `pretrained`."""
     weights = dict(tensors)
     try:

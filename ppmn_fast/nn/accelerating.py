@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ppmn_fast.nn.layers import Conv2d, Module, unlike_same_conv
+from ppmn_fast.nn.layers import Conv2d, unlike_same_conv
 from ppmn_fast.nn.siblings import Siblings, groups_in
 from ppmn_fast.ops import policy
 
@@ -11,7 +11,7 @@ def reason_to_leave(conv: nn.Conv2d) -> str | None:
     return unlike_same_conv(conv) or policy.against_weights([conv.weight])
 
 
-def accelerate(net: Module, verbose: bool = False) -> Module:
+def accelerate[Module: nn.Module](net: Module, verbose: bool = False) -> Module:
     """Moves each convolution that can gain onto our kernels, in place, and returns the network.
 
     A layer stays the same object, so the state_dict, hooks and optimisers carry on. On each call it still takes

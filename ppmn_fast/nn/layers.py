@@ -1,7 +1,6 @@
 """PyTorch's layers on our kernels, and the folding of batch norm into a layer."""
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +13,6 @@ from ppmn_fast.ops.max_pool import max_pool
 from ppmn_fast.ops.norm_pool import norm_pool
 from ppmn_fast.ops.pyramid_conv2d import convolve
 
-Module = TypeVar("Module", bound=nn.Module)
-
 
 class OnKernels(nn.Module):
     """A module that calls our ops itself."""
@@ -26,7 +23,7 @@ class OnKernels(nn.Module):
         return share(self.backend, op)
 
 
-def set_backend(module: Module, backend: str) -> Module:
+def set_backend[Module: nn.Module](module: Module, backend: str) -> Module:
     """Sets the back end of every layer in a module, and returns it. An op that lacks that back end takes "auto".
 
     >>> set_backend(nn.Sequential(Conv2d(8, 8, 3, padding=1)), "reference")[0].backend
@@ -121,7 +118,7 @@ def _learns_statistics(norm: nn.Module) -> bool:
     return bool(norm.training and norm.track_running_stats and norm.momentum is not None)
 
 
-def channels_last(module: Module) -> Module:
+def channels_last[Module: nn.Module](module: Module) -> Module:
     """Stores the convolutions' weights that way. `module.to` would fail on a buffer of five axes, such as Swin's."""
     for conv in module.modules():
         if isinstance(conv, nn.Conv2d):
@@ -152,7 +149,7 @@ def with_norm(
     return weight * scale.view(-1, *[1] * (weight.dim() - 1)), shift
 
 
-def with_weights(layer: Module, weight: Tensor, bias: Tensor | None) -> Module:
+def with_weights[Module: nn.Module](layer: Module, weight: Tensor, bias: Tensor | None) -> Module:
     """Gives a layer these weights, which no longer learn."""
     layer.weight = nn.Parameter(weight.detach(), requires_grad=False)
     layer.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))

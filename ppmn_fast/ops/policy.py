@@ -5,6 +5,7 @@ A rule reads the batch size only outside torch.compile, where a new size would c
 """
 
 from collections.abc import Sequence
+from operator import index
 
 import torch
 from torch import Tensor
@@ -67,9 +68,11 @@ def against_convolution(sources: Sequence[Tensor], weights: Sequence[Tensor], ra
         return None
     images = USUAL_BATCH if torch.compiler.is_compiling() else max(len(x), 1)
     trains = torch.is_grad_enabled() and any(one.requires_grad for one in (*sources, *weights))
-    shape = images, int(height), int(width), int(weights[0].shape[1])
-    branches, is_planar = branches_of(weights, rates), x.stride(1) != 1
-    gain = _expected_gain(tuple(map(tuple, branches)), shape, working_dtype(x), len(sources) > 1, is_planar, trains)
+    # Compiled code may hold sizes as symbols, and `index` makes them constants.
+    shape = tuple(index(size) for size in (images, height, width, weights[0].shape[1]))
+    branches = tuple(tuple(index(size) for size in branch) for branch in branches_of(weights, rates))
+    is_planar = not x.is_contiguous(memory_format=torch.channels_last)
+    gain = _expected_gain(branches, shape, working_dtype(x), len(sources) > 1, is_planar, trains)
     return None if gain >= SURE_GAIN else "no algorithm saves enough work on this input to be sure of a gain"
 
 

@@ -243,7 +243,9 @@ class FrozenPyramid:
     def _route(self, x: Tensor, backend: str) -> Route:
         if x.is_cuda and self.stride > 1:
             return Route("reference", "only the CPU's kernel strides")
-        objection = self._objection or (policy.against_convolution([x], self.weights, self.rates) if x.is_cuda else None)
+        objection = self._objection or (
+            policy.against_convolution([x], self.weights, self.rates) if x.is_cuda else None
+        )
         route = choose_for_inference(NAME, backend, x, self.dtype, objection)
         if backend == "auto" and policy.is_measured(route.backend, self.dtype):
             return _measured(route.backend, [x.to(self.dtype)], self.weights, self.rates, self.dtype)
