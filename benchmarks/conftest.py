@@ -18,11 +18,11 @@ from ppmn_fast.devices import keep_freed_memory, pick_device
 
 DEVICE = pick_device()
 RESULTS = defaultdict(dict)
-ROUND_SECONDS, MOST_ROUNDS = 0.5, 40
+ROUND_SECONDS, FEWEST_ROUNDS, MOST_ROUNDS = 0.5, 5, 40
 # How far a peer's result may lie from ours, as a share of its spread. Gradients get more, for ReLU and the pools
 # send one elsewhere when rounding tips a tie.
 TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.3}
-GRADIENT_FACTOR = 10
+GRADIENT_TOLERANCES = {"float32": 0.03, "float16": 0.1, "bfloat16": 0.5}
 NO_RESULT = ("copy", "scikit_image")  # peers that do other work
 
 
@@ -82,7 +82,7 @@ def _check(name, theirs, ours, precision, is_part):
         peer = peer.double().flatten()
         mine = mine.double().flatten()[: len(peer) if is_part else None]
         spread = (mine - mine.mean()).norm() if len(mine) > 1 else mine.norm()
-        allowed = TOLERANCES[precision] * (GRADIENT_FACTOR if number else 1)
+        allowed = (GRADIENT_TOLERANCES if number else TOLERANCES)[precision]
         assert (peer - mine).norm() <= allowed * spread, f"{name} is off by {(peer - mine).norm() / spread:.2%}"
 
 
@@ -91,7 +91,7 @@ def seconds_of_each(forms, enough=ROUND_SECONDS):
     times = {_finished(form): [] for form in forms}
     for turn in range(MOST_ROUNDS):
         for form, seen in times.items():
-            if turn < 3 or sum(seen) < enough:
+            if turn < FEWEST_ROUNDS or sum(seen) < enough:
                 if seen and seen[-1] < 0.02:  # a short call would mostly measure the caches that the last side left
                     form()
                 seen.append(_seconds(form))

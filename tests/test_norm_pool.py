@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppmn_fast.ops.norm_pool import norm_pool
+from ppmn_fast.ops.norm_peaks import norm_peaks
+from ppmn_fast.ops.norm_pool import Norm, norm_pool
 from tests.checks import assert_as_accurate, plain_pool
 
 
@@ -13,7 +14,7 @@ def running(channels, like):
 
 
 def ours(x, gain, shift, size=3, averages=None):
-    return norm_pool(x, averages or running(len(gain), gain), gain, shift, 0.1, 1e-5, size, "cpp")
+    return norm_pool(x, Norm(*(averages or running(len(gain), gain)), gain, shift, 0.1, 1e-5), size, "cpp")
 
 
 def plain(x, gain, shift, size=3, averages=None):
@@ -60,3 +61,46 @@ def test_it_is_a_proper_operator():
     (grad,) = torch.autograd.grad(ours(x.movedim(3, 1), gain, shift).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):
         grad.sum().backward()
+
+
+def our_peaks(x, weight, gain, shift, size=10, averages=None):
+    return norm_peaks(x, weight, Norm(*(averages or running(len(gain), gain)), gain, shift, 0.1, 1e-5), size, "cpp")
+
+
+def plain_peaks(x, weight, *others):
+    return plain(F.conv2d(x, weight), *(others if others[2:] else (*others, 10)))
+
+
+def peaks_inputs(images, channels, outputs, height, width):
+    torch.manual_seed(0)
+    x = (torch.randn(images, channels, height, width) + 1).relu()
+    return [x, torch.randn(outputs, channels, 1, 1), torch.randn(outputs), torch.randn(outputs)]
+
+
+@given(
+    images=st.integers(2, 4),
+    channels=st.integers(4, 20),
+    outputs=st.integers(1, 70),
+    height=st.integers(2, 12),
+    width=st.integers(2, 6),
+)
+def test_peaks_value_gradients_and_running_averages(cpu_kernel, images, channels, outputs, height, width):
+    inputs = peaks_inputs(images, channels, outputs, height, width)
+    averages = running(outputs, inputs[0]), running(outputs, inputs[0])
+    out = plain_peaks(*inputs, 10, averages[0])
+    our_peaks(*inputs, 10, averages[1])
+    torch.testing.assert_close(*averages)
+    assert_as_accurate(our_peaks, plain_peaks, inputs, torch.randn_like(out), 4)
+
+
+def test_peaks_in_half_precision(cpu_kernel, dtype):
+    inputs = [x.to(dtype) for x in peaks_inputs(8, 16, 48, 10, 5)]
+    assert_as_accurate(our_peaks, plain_peaks, inputs, torch.randn(8, 48, 1, 1))
+
+
+def test_peaks_is_a_proper_operator():
+    x, weight, gain, shift = (torch.randn(size, requires_grad=True) for size in ((2, 6, 4, 3), (8, 3), 8, 8))
+    torch.library.opcheck(torch.ops.ppmn_fast.norm_peaks, (x, weight, gain, shift, 1e-5, 10))
+    inputs = peaks_inputs(2, 4, 8, 10, 5)
+    compiled = torch.compile(our_peaks, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*inputs), plain_peaks(*inputs))

@@ -1,6 +1,7 @@
 """PyTorch's layers on our kernels, and the folding of batch norm into a layer."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,8 @@ from ppmn_fast.nn.siblings import Siblings
 from ppmn_fast.ops.backend import check_name, share
 from ppmn_fast.ops.conventions import in_format_of
 from ppmn_fast.ops.max_pool import max_pool
-from ppmn_fast.ops.norm_pool import norm_pool
+from ppmn_fast.ops.norm_peaks import norm_peaks
+from ppmn_fast.ops.norm_pool import Norm, norm_pool
 from ppmn_fast.ops.pyramid_conv2d import convolve
 
 
@@ -94,28 +96,41 @@ class CeilPool(nn.Module):
 
 
 class Layers(OnKernels, nn.Sequential):
-    """An nn.Sequential in which a training batch norm, a CeilPool and a ReLU run as one op."""
+    """An nn.Sequential in which a training batch norm, a CeilPool and a ReLU run as one op.
+
+    A 1x1 convolution just before them joins that op.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
-        layers = list(self)
+        layers: list[Any] = list(self)
         while layers:
-            kinds = [type(layer) for layer in layers[:3]]
-            if kinds == [nn.BatchNorm2d, CeilPool, nn.ReLU] and _learns_statistics(layers[0]):
-                x, layers = self._normed_and_pooled(x, *layers[:2]), layers[3:]
+            if _is_pointwise(layers[0]) and _start_with_norm_pool(layers[1:]):
+                conv, norm, pool, _, *layers = layers
+                x = norm_peaks(x, conv.weight, _counted(norm), pool.size, self.backend_for("norm_peaks"))
+            elif _start_with_norm_pool(layers):
+                norm, pool, _, *layers = layers
+                x = norm_pool(x, _counted(norm), pool.size, self.backend_for("norm_pool"))
             else:
                 x, layers = layers[0](x), layers[1:]
         return x
 
-    def _normed_and_pooled(self, x: Tensor, norm: nn.Module, pool: nn.Module) -> Tensor:
-        assert isinstance(norm, nn.BatchNorm2d) and isinstance(pool, CeilPool) and norm.momentum is not None
-        mean, variance, batches = norm.buffers()
-        batches.add_(1)
-        backend = self.backend_for("norm_pool")
-        return norm_pool(x, (mean, variance), norm.weight, norm.bias, norm.momentum, norm.eps, pool.size, backend)
+
+def _is_pointwise(layer: Any) -> bool:
+    if type(layer) is not nn.Conv2d or layer._forward_hooks or layer._forward_pre_hooks:
+        return False
+    return layer.kernel_size == (1, 1) and layer.bias is None and not unlike_same_conv(layer)
 
 
-def _learns_statistics(norm: nn.Module) -> bool:
-    return bool(norm.training and norm.track_running_stats and norm.momentum is not None)
+def _start_with_norm_pool(layers: list[Any]) -> bool:
+    if [type(layer) for layer in layers[:3]] != [nn.BatchNorm2d, CeilPool, nn.ReLU]:
+        return False
+    return layers[0].training and layers[0].track_running_stats and layers[0].momentum is not None
+
+
+def _counted(norm: Any) -> Norm:
+    """The layer's tensors, once it has counted this batch."""
+    norm.num_batches_tracked.add_(1)
+    return Norm(norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.momentum, norm.eps)
 
 
 def channels_last[Module: nn.Module](module: Module) -> Module:

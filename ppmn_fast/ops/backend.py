@@ -111,7 +111,7 @@ _PRODUCTS = ("pyramid_conv2d", "fuse_pairs")
 KERNELS = {
     "cpp": Backend(
         "cpu",
-        (*_PRODUCTS, "color_texture_maps", "norm_pool", "max_pool", "pixels", "unit_rows", "scores"),
+        (*_PRODUCTS, "color_texture_maps", "norm_pool", "norm_peaks", "max_pool", "pixels", "unit_rows", "scores"),
         "reinstall ppmn-fast with GCC or clang on the PATH",
     ),
     "triton": Backend("cuda", _PRODUCTS, "pip install triton"),

@@ -1,6 +1,6 @@
 """relu(max_pool(batch_norm(x))) on the batch's own statistics, with no normalised copy of x."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,12 +17,38 @@ from ppmn_fast.ops.registration import Kernel
 NAME = "norm_pool"
 
 
+class Norm(NamedTuple):
+    """A batch norm in training, with its running `mean` and `variance`."""
+
+    mean: Tensor
+    variance: Tensor
+    gain: Tensor
+    shift: Tensor
+    momentum: float
+    eps: float
+
+    def check(self, channels: int) -> None:
+        if self.gain.shape != (channels,) or self.shift.shape != (channels,):
+            raise ValueError(f"the batch norm has {len(self.gain)} channels, and its input {channels}")
+
+    def reference(self, x: Tensor) -> Tensor:
+        return F.batch_norm(x, self.mean, self.variance, self.gain, self.shift, True, self.momentum, self.eps)
+
+    def arguments(self) -> tuple[Tensor, Tensor, float]:
+        return self.gain.float(), self.shift.float(), self.eps
+
+    def update(self, moments: Tensor, count: int) -> None:
+        """As F.batch_norm does, from the mean and variance of `count` values."""
+        for average, value in ((self.mean, moments[0]), (self.variance, moments[1] * (count / (count - 1)))):
+            average.lerp_(value.to(average.dtype), self.momentum)
+
+
 def _prepared(x: Tensor, size: int) -> tuple[Tensor, Pooling]:
     maps = x.to(library.compute_dtype(x.dtype)).contiguous().flatten(1, 2)
     return maps, Pooling.of(x.shape[1], x.shape[2], size)
 
 
-def _compute(x: Tensor, gain: Tensor, shift: Tensor, eps: float, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def compute(x: Tensor, gain: Tensor, shift: Tensor, eps: float, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """From [N, H, W, C]: the result, the mean and variance, and each window's extreme and its place."""
     maps, pooling = _prepared(x, size)
     shape = len(x), pooling.cells, x.shape[3]
@@ -32,9 +58,26 @@ def _compute(x: Tensor, gain: Tensor, shift: Tensor, eps: float, size: int) -> t
     return out.view(shape).to(x.dtype), moments, extremes.to(x.dtype), winners
 
 
-def _fake(x: Tensor, gain: Tensor, shift: Tensor, eps: float, size: int) -> tuple[Tensor, ...]:
+def fake(x: Tensor, gain: Tensor, shift: Tensor, eps: float, size: int) -> tuple[Tensor, ...]:
     shape = x.shape[0], Pooling.of(x.shape[1], x.shape[2], size).cells, x.shape[3]
     return x.new_empty(shape), gain.new_empty(2, shape[2]), x.new_empty(shape), x.new_empty(shape, dtype=torch.uint8)
+
+
+def through_norm(
+    grad: Tensor, gain: Tensor, moments: Tensor, extremes: Tensor, count: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradient at the winners, as rows; the rest of it; and the gradients of the gain and the shift.
+
+    The rest reaches each of `count` positions through the mean and the variance. It is (x - a) * b + c, as [a, b, c].
+    """
+    mean, variance = moments
+    rows = (one.contiguous().flatten(0, 1) for one in (grad, extremes))
+    direct, gain_grad, shift_grad = torch.ops.aten.native_batch_norm_backward(
+        *rows, gain, mean, variance, None, None, False, eps, [True] * 3
+    )
+    scale = (variance + eps).rsqrt()
+    line = torch.stack([mean, -gain * scale**2 * gain_grad / count, -gain * scale * shift_grad / count])
+    return direct, line, gain_grad, shift_grad
 
 
 def _compute_grads(
@@ -48,14 +91,8 @@ def _compute_grads(
     size: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     maps, pooling = _prepared(x, size)
-    (mean, variance), count = moments, maps.shape[0] * maps.shape[1]
-    rows = (one.to(maps.dtype).contiguous().flatten(0, 1) for one in (grad, extremes))
-    direct, gain_grad, shift_grad = torch.ops.aten.native_batch_norm_backward(
-        *rows, gain, mean, variance, None, None, False, eps, [True] * 3
-    )
-    # What reaches x through the mean and the variance is a straight line in x.
-    scale = (variance + eps).rsqrt()
-    line = torch.stack([mean, -gain * scale**2 * gain_grad / count, -gain * scale * shift_grad / count])
+    count, extremes = maps.shape[0] * maps.shape[1], extremes.to(maps.dtype)
+    direct, line, gain_grad, shift_grad = through_norm(grad.to(maps.dtype), gain, moments, extremes, count, eps)
     out = library.empty(maps, *maps.shape)
     cpp.norm_pool_backward(maps, line, pooling, direct.view(grad.shape), winners.contiguous(), out)
     return out.view(x.shape).to(x.dtype), gain_grad, shift_grad
@@ -78,28 +115,17 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     return *_grads(grad, x, gain, *saved, *ctx.constants), None, None
 
 
-_kernel = Kernel(NAME, _compute, _fake, _save, _backward)
+_kernel = Kernel(NAME, compute, fake, _save, _backward)
 _grads = Kernel(f"{NAME}_backward", _compute_grads, _fake_grads)
 
 
-def norm_pool(
-    x: Tensor,
-    running: tuple[Tensor, Tensor],
-    gain: Tensor,
-    shift: Tensor,
-    momentum: float,
-    eps: float,
-    size: int,
-    backend: str,
-) -> Tensor:
-    """Updates the `running` mean and variance as F.batch_norm does in training. The pool has stride 2, in ceil mode."""
-    if gain.shape != x.shape[1:2] or shift.shape != gain.shape:
-        raise ValueError(f"the batch norm has {len(gain)} channels, and its input {x.shape[1]}")
+def norm_pool(x: Tensor, norm: Norm, size: int, backend: str) -> Tensor:
+    """Updates the norm's running mean and variance. The pool has stride 2, in ceil mode."""
+    norm.check(x.shape[1])
     count = x.shape[0] * x.shape[2] * x.shape[3]
     route = choose(NAME, backend if count > 1 else "reference", x.device, x.dtype, policy.against_norm_pool(x))
     if noted(NAME, route).is_reference:
-        return max_pool(F.batch_norm(x, *running, gain, shift, True, momentum, eps), size).relu()
-    out, moments, _, _ = _kernel(to_nhwc(x, x.dtype), gain.float(), shift.float(), eps, size)
-    for average, value in zip(running, (moments[0], moments[1] * (count / (count - 1)))):
-        average.lerp_(value.to(average.dtype), momentum)
+        return max_pool(norm.reference(x), size).relu()
+    out, moments, _, _ = _kernel(to_nhwc(x, x.dtype), *norm.arguments(), size)
+    norm.update(moments, count)
     return Pooling.of(x.shape[2], x.shape[3], size).as_maps(out)

@@ -92,6 +92,15 @@ def against_norm_pool(x: Tensor) -> str | None:
     return "there are too few values to repay the call"
 
 
+def against_norm_peaks(x: Tensor, weight: Tensor) -> str | None:
+    outputs, channels = weight.shape[:2]
+    if 2 * channels > outputs:
+        return "the input has too many channels for its own products to be cheaper"
+    if torch.compiler.is_compiling() or x.numel() // channels >= 2 * outputs:
+        return None
+    return "there are too few positions to repay the products among the weights"
+
+
 def _tile_products(branch: Branch, height: int, width: int, dtype: torch.dtype) -> int:
     each = tiles.products(dtype, narrow=width <= tiles.STEP * branch.rate)
     return each * tiles.count(height, width, branch.rate)
