@@ -32,7 +32,7 @@ def tuned(objective, variants):
 @pytest.mark.parametrize("precision", [one for one in DTYPES if one != "float16"])
 @pytest.mark.parametrize("stage", ["embedding", "matcher"])
 def test_default_step(race, variants, note, stage, precision):
-    settings, dtype = FastSettings(muon_rate=0.01, jitter=0.08), getattr(torch, precision)
+    settings, dtype = FastSettings(muon_rate=0.01), getattr(torch, precision)
     people = settings.people
     batch = pictures(2 * people), torch.rand(2 * people, NOISE, device=DEVICE), torch.arange(people, device=DEVICE)
 

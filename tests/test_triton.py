@@ -23,12 +23,15 @@ from tests.hazards import hazards
 triton = pytest.importorskip("triton")
 SMALLEST_SHARED_MEMORY = 99 << 10  # of any card since Ampere
 ROUTES = chooser.routes_to_race("triton", spectral=True)
+# CI leaves these out, for the same kernels run on smaller maps or in float16.
+SLOW_IN_THE_INTERPRETER = "(float32 and (paper or light or deep)) or size0 or thread_count or never_stale"
 
 
 @pytest.mark.parametrize("name", ["pyramid_conv2d", "fuse_pairs", "pyramid_matching"])
 def test_kernels_pass_their_tests_in_the_interpreter(name):
     environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
-    result = python("-m", "pytest", "-q", "-x", "-k", "triton", f"tests/test_{name}.py", env=environment)
+    chosen = "triton" if os.environ.get("PPMN_ALL_BUILDS") else f"triton and not ({SLOW_IN_THE_INTERPRETER})"
+    result = python("-m", "pytest", "-q", "-x", "-k", chosen, f"tests/test_{name}.py", env=environment)
     assert result.returncode == 0, result.stdout[-4000:]
 
 
@@ -49,7 +52,7 @@ def test_the_search_for_hazards_finds_one():
 def default_work(dtype, people, options=DEFAULT):
     """A step of training, then a search, on tensors that hold no values."""
     model, images = PPMN(**options, pretrained=False).to("meta", dtype), torch.empty(2 * people, 3, 160, 80).byte()
-    objective = Objective(model, Identities(people).to("meta"), FastSettings(jitter=0.1), dtype, matching=True)
+    objective = Objective(model, Identities(people).to("meta"), FastSettings(), dtype, matching=True)
     with torch.device("meta"):
         objective(images.to("meta"), torch.empty(2 * people, NOISE), torch.arange(people)).backward()
     with torch.no_grad():

@@ -34,11 +34,10 @@ class Defaults(NamedTuple):
     fewest_steps: int
     muon_rate: float
     matcher_share: float
-    jitter: float
 
 
-FROM_IMAGENET = Defaults(0.8, 200, 0.045, 0.6, 0.08)  # about 50 passes over the pictures
-FINE_TUNING = Defaults(0.25, 100, 0.015, 1.0, 0.05)  # a matcher that waited would fall behind its trunks
+FROM_IMAGENET = Defaults(0.8, 200, 0.045, 0.6)  # about 50 passes over the pictures
+FINE_TUNING = Defaults(0.25, 100, 0.015, 1.0)  # a matcher that waited would fall behind its trunks
 
 
 def with_defaults(settings: FastSettings, dataset: Dataset) -> FastSettings:
@@ -46,11 +45,7 @@ def with_defaults(settings: FastSettings, dataset: Dataset) -> FastSettings:
         raise ValueError("with identity_weight and matcher_weight both 0, there is nothing to learn")
     usual = FINE_TUNING if settings.init else FROM_IMAGENET
     steps = int(np.clip(round(usual.steps_per_picture * len(dataset.train), -2), usual.fewest_steps, MOST_STEPS))
-    chosen = {
-        name: getattr(usual, name)
-        for name in ("muon_rate", "matcher_share", "jitter")
-        if getattr(settings, name) is None
-    }
+    chosen = {name: getattr(usual, name) for name in ("muon_rate", "matcher_share") if getattr(settings, name) is None}
     return replace(settings, steps=settings.steps or steps, **chosen)
 
 

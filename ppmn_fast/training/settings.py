@@ -88,12 +88,7 @@ class FastSettings(Settings):
     matcher_share: float = setting(
         None, "of the steps, at the end, in which the matcher trains too (default: 0.6; 1 with init)", float, high=1
     )
-    jitter: float = setting(
-        None,
-        "the largest shift, as a share of a side; scaling follows it (default: 0.08; 0.05 with init)",
-        float,
-        high=0.5,
-    )
+    jitter: float = setting(0.05, "the largest shift, as a share of a side; scaling follows it", high=0.5)
     erase: float = setting(0.8, "the share of pictures with a rectangle erased", high=1)
 
 
