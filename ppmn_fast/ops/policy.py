@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ppmn_fast._C import library, tiles
-from ppmn_fast._C.products import PANEL, panels
+from ppmn_fast._C.products import PANEL
 from ppmn_fast.kernels import fourier
 from ppmn_fast.kernels.geometry import Branch, branches_of
 from ppmn_fast.ops.conventions import working_dtype
@@ -68,6 +68,8 @@ def against_convolution(sources: Sequence[Tensor], weights: Sequence[Tensor], ra
         return None
     images = USUAL_BATCH if torch.compiler.is_compiling() else max(len(x), 1)
     trains = torch.is_grad_enabled() and any(one.requires_grad for one in (*sources, *weights))
+    if not trains and images * height * width < 100 and working_dtype(x) == torch.float32:
+        return "there are too few positions to repay packing the weights"
     # Compiled code may hold sizes as symbols, and `index` makes them constants.
     shape = tuple(index(size) for size in (images, height, width, weights[0].shape[1]))
     branches = tuple(tuple(index(size) for size in branch) for branch in branches_of(weights, rates))
@@ -149,6 +151,8 @@ def _expected_gain(
     pyramid = [Branch(*one) for one in branches]
     # PyTorch packs weights on every call too, which is slow once they outgrow the cache.
     their_packing = 130 if channels * sum(one.width * one.size**2 for one in pyramid) > 4e6 else 10
+    # With AVX2 the products are slower, so the trips to memory weigh less.
+    beside_products = 0.5 if library.instruction_set() == "avx2" else 1
     for branch in pyramid:
         real, taps = branch.real_taps(height, width), branch.size**2
         used = library.compute_dtype(dtype, channels, branch.width)
@@ -156,7 +160,8 @@ def _expected_gain(
         if used != library.compute_dtype(dtype):  # an odd depth takes float32
             products *= 2
         traffic = (150 if is_planar else 80) * height * width * (1 / channels + 1 / branch.width)
-        ours += panels(branch.width) * PANEL * products + branch.width * (80 * taps / images + traffic)
+        columns = branch.width + -branch.width % (PANEL // 2)
+        ours += columns * products + branch.width * (80 * taps / images + beside_products * traffic)
         padding = (0.8 if trains else 0.25) * (taps * height * width - real)
         theirs += branch.width * (real + padding + their_packing * taps / images)
     return theirs / ours
