@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.segmentation.deeplabv3 import ASPP
 
-from ppmn_fast import accelerate, explain, set_backend
+from ppmn_fast import accelerate, explain, last_backends, set_backend
 from tests.checks import assert_near
 
 
@@ -110,3 +110,14 @@ def test_a_sibling_that_is_called_alone_gets_no_stale_output(blocks):
     first(x)
     second.weight.mul_(3), plain.weight.mul_(3)
     assert_near(second(x), plain(x))
+
+
+def test_dynamic_compilation_serves_every_size_on_the_kernel():
+    plain = nn.Sequential(nn.Conv2d(128, 128, 3, padding=1))
+    torch.compiler.reset()
+    compiled = torch.compile(accelerate(copy.deepcopy(plain)), fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for shape in [(2, 128, 9, 7), (3, 128, 12, 5), (5, 128, 6, 11)]:
+            x = torch.randn(shape)
+            assert_near(compiled(x), plain(x))
+    assert last_backends()["pyramid_conv2d"] == "cpp"

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ppmn_fast import explain, set_backend
+from ppmn_fast.models.embedding import peaks
 from ppmn_fast.ops.norm_peaks import norm_peaks
 from ppmn_fast.ops.norm_pool import Norm, norm_pool
 from tests.checks import assert_as_accurate, plain_pool
@@ -104,3 +106,31 @@ def test_peaks_is_a_proper_operator():
     inputs = peaks_inputs(2, 4, 8, 10, 5)
     compiled = torch.compile(our_peaks, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*inputs), plain_peaks(*inputs))
+
+
+def test_peaks_of_a_large_float16_batch_have_finite_gradients(cpu_kernel):
+    x, *others = peaks_inputs(64, 8, 16, 10, 5)
+    inputs = [one.half() for one in (8 * x, *others)]
+    assert_as_accurate(our_peaks, plain_peaks, inputs, torch.randn(64, 16, 1, 1))
+
+
+class Unused(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda *_: None)
+
+
+def test_a_result_without_a_gradient_passes_none_on():
+    x, weight, gain, shift = (one.requires_grad_() for one in peaks_inputs(2, 8, 8, 10, 5))
+    sum(Unused.apply(out).sum() for out in (our_peaks(x, weight, gain, shift), ours(x, gain, shift))).backward()
+    assert x.grad is None
+
+
+@pytest.mark.parametrize("hooked", range(4))
+def test_a_hooked_layer_is_called_and_explain_changes_no_route(hooked):
+    layers, x, called = set_backend(peaks(8), "cpp"), torch.randn(2, 8, 10, 5), []
+    with explain(layers) as choices:
+        expected = layers(x)
+    assert [(choice.op, choice.backend) for choice in choices] == [("norm_peaks", "cpp")]
+    layers[hooked].register_forward_hook(lambda *_: called.append(hooked))
+    torch.testing.assert_close(layers(x), expected)
+    assert called == [hooked]

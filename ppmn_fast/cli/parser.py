@@ -62,7 +62,7 @@ def parser() -> Parser:
             group.add_argument(
                 "--precision",
                 choices=["auto", "bf16", "fp16", "fp32", "int8"],
-                help="auto is bf16 where the device computes in it; int8 is faster, and needs a CPU",
+                help="auto is bf16 where the device computes in it; int8 needs a CPU, and is faster on some",
             )
         return one
 

@@ -1,6 +1,6 @@
 """Asking which back end ran for each layer, and why."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -18,6 +18,11 @@ class Choice(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.layer or 'the module'}: {self.op} on {self.backend}, because {self.reason}"
+
+
+def has_users_hooks(hooks: Sized) -> bool:
+    """Of a layer's forward hooks, or its forward pre-hooks. `explain` adds one of each."""
+    return len(hooks) > 1 or (len(hooks) == 1 and not listening.listener)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ppmn_fast.nn.explaining import has_users_hooks
 from ppmn_fast.nn.siblings import Siblings
 from ppmn_fast.ops.backend import check_name, share
 from ppmn_fast.ops.conventions import in_format_of
@@ -115,8 +116,14 @@ class Layers(OnKernels, nn.Sequential):
         return x
 
 
+def _is_hooked(layer: nn.Module) -> bool:
+    """Such a layer has to be called itself."""
+    has_backward_hooks = bool(layer._backward_hooks or layer._backward_pre_hooks)
+    return has_backward_hooks or has_users_hooks(layer._forward_hooks) or has_users_hooks(layer._forward_pre_hooks)
+
+
 def _is_pointwise(layer: Any) -> bool:
-    if type(layer) is not nn.Conv2d or layer._forward_hooks or layer._forward_pre_hooks:
+    if type(layer) is not nn.Conv2d or _is_hooked(layer):
         return False
     return layer.kernel_size == (1, 1) and layer.bias is None and not unlike_same_conv(layer)
 
@@ -124,7 +131,9 @@ def _is_pointwise(layer: Any) -> bool:
 def _start_with_norm_pool(layers: list[Any]) -> bool:
     if [type(layer) for layer in layers[:3]] != [nn.BatchNorm2d, CeilPool, nn.ReLU]:
         return False
-    return layers[0].training and layers[0].track_running_stats and layers[0].momentum is not None
+    norm = layers[0]
+    learns = norm.training and norm.track_running_stats and norm.momentum is not None and norm.bias is not None
+    return learns and not any(_is_hooked(layer) for layer in layers[:3])
 
 
 def _counted(norm: Any) -> Norm:

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, fx, nn
 
+from ppmn_fast.nn.explaining import has_users_hooks
 from ppmn_fast.ops.conventions import working_dtype
-from ppmn_fast.ops.dispatch import is_transformed, listening
+from ppmn_fast.ops.dispatch import is_transformed
 from ppmn_fast.ops.pyramid_conv2d import convolve
 
 
@@ -54,9 +55,9 @@ class Siblings:
             return False
         # Checkpointing runs a layer again alone, and a hook may give a layer its weight only when it is called.
         is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-        first, harmless_hooks = self.convs[0].weight, 1 if listening.listener else 0  # `explain` adds one
+        first = self.convs[0].weight
         are_ready = all(
-            len(one._forward_pre_hooks) <= harmless_hooks
+            not has_users_hooks(one._forward_pre_hooks)
             and (one.weight.dtype, one.weight.device) == (first.dtype, first.device)
             for one in self.convs
         )

@@ -112,7 +112,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 11
     out, winners, *inputs = ctx.saved_tensors
     bias_grad = torch.ops.aten.threshold_backward(grad, out, 0).sum((0, 1))
     a_grad, b_grad, w_grad = _grads(*inputs, ctx.for_b, grad, winners, *ctx.constants)

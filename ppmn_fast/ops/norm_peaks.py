@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ppmn_fast._C import library
 from ppmn_fast.ops import norm_pool, policy
 from ppmn_fast.ops.conventions import to_nhwc, working_dtype
 from ppmn_fast.ops.dispatch import choose, noted
@@ -33,7 +34,7 @@ def _fake(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
 def _spread(direct: Tensor, winners: Tensor, weight: Tensor, count: int) -> Tensor:
     """For each of `count` rows, the sum of direct[n, k] * weight[k] over the outputs that it wins."""
     rows, order = winners.flatten().sort(stable=True)
-    starts = torch.searchsorted(rows, torch.arange(count))
+    starts = torch.searchsorted(rows, torch.arange(count, device="cpu"))
     return F.embedding_bag(order % len(weight), weight, starts, mode="sum", per_sample_weights=direct.flatten()[order])
 
 
@@ -48,17 +49,19 @@ def _compute_grads(
     eps: float,
     size: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    (images, height, width, _), rows, narrow = x.shape, x.flatten(0, 2), weight.to(x.dtype)
+    dtype = library.compute_dtype(x.dtype)  # sums over the whole batch would overflow float16
+    (images, height, width, _), rows, narrow = x.shape, x.flatten(0, 2).to(dtype), weight.to(dtype)
+    grad, extremes = grad.to(dtype), extremes.to(dtype)
     direct, line, gain_grad, shift_grad = norm_pool.through_norm(grad, gain, moments, extremes, len(rows), eps)
     places = places[:, 0].long()
-    winners = height * width * torch.arange(images)[:, None] + places // size * width + places % size
-    centred, sloped = rows - rows.mean(0), (line[1, :, None] * weight).to(x.dtype)
+    winners = height * width * torch.arange(images, device="cpu")[:, None] + places // size * width + places % size
+    centred, sloped = rows - rows.mean(0), (line[1, :, None] * weight).to(dtype)
 
     x_grad = _spread(direct, winners, narrow, len(rows)).add_(line[2] @ weight.float())
     x_grad.addmm_(centred, sloped.T @ narrow)
     weight_grad = F.embedding_bag(winners.T, centred, mode="sum", per_sample_weights=direct.T).to(weight.dtype)
     weight_grad += sloped @ (centred.T @ centred)
-    return x_grad.view(x.shape), weight_grad, gain_grad, shift_grad
+    return x_grad.view(x.shape).to(x.dtype), weight_grad, gain_grad, shift_grad
 
 
 def _fake_grads(grad: Tensor, x: Tensor, weight: Tensor, gain: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -72,7 +75,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 6
     x, weight, gain, out, *saved = ctx.saved_tensors
     grad = torch.ops.aten.threshold_backward(grad, out, 0)
     return *_grads(grad, x, weight, gain, *saved, *ctx.constants), None, None

@@ -109,7 +109,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 5
     x, gain, out, *saved = ctx.saved_tensors
     grad = torch.ops.aten.threshold_backward(grad, out, 0)
     return *_grads(grad, x, gain, *saved, *ctx.constants), None, None

@@ -22,7 +22,7 @@ FEWEST_FROZEN_PAIRS = 8  # that repay reading a ready spectrum, which is 11 time
 NARROW = "the layer is too narrow to fill the kernel's blocks"
 SURE_GAIN = 1.15  # that an estimate must reach, for it is rough
 CALL_COST = 6e6  # Python's share of a call, in products
-USUAL_BATCH = 64
+USUAL_BATCH, USUAL_SIDE = 64, 28
 Shape = tuple[int, ...]  # [N, H, W, C]
 Costs = dict[str, float]
 
@@ -66,7 +66,7 @@ def against_convolution(sources: Sequence[Tensor], weights: Sequence[Tensor], ra
         return "cuDNN is as fast where there is little padding to skip" if min(height, width) > 2 * max(rates) else None
     if is_measured("cpp", working_dtype(x)):
         return None
-    images = USUAL_BATCH if torch.compiler.is_compiling() else max(len(x), 1)
+    images, height, width = _sizes_to_plan_for(x)
     trains = torch.is_grad_enabled() and any(one.requires_grad for one in (*sources, *weights))
     if not trains and images * height * width < 100 and working_dtype(x) == torch.float32:
         return "there are too few positions to repay packing the weights"
@@ -76,6 +76,17 @@ def against_convolution(sources: Sequence[Tensor], weights: Sequence[Tensor], ra
     is_planar = not x.is_contiguous(memory_format=torch.channels_last)
     gain = _expected_gain(branches, shape, working_dtype(x), len(sources) > 1, is_planar, trains)
     return None if gain >= SURE_GAIN else "no algorithm saves enough work on this input to be sure of a gain"
+
+
+def _sizes_to_plan_for(x: Tensor) -> tuple[int, int, int]:
+    """Images, height and width. Compiled code takes usual ones where it is to serve any."""
+    images, _, height, width = x.shape
+    if not torch.compiler.is_compiling():
+        return max(images, 1), height, width
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    is_fixed = has_static_value(height) and has_static_value(width)
+    return (USUAL_BATCH, height, width) if is_fixed else (USUAL_BATCH, USUAL_SIDE, USUAL_SIDE)
 
 
 def against_packed_convolution(weights: Sequence[Tensor], stride: int, dtype: torch.dtype) -> str | None:
