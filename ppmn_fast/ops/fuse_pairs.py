@@ -4,6 +4,7 @@ A pair's hidden map is relu(a[i] + b[j]), or in a symmetric head |a[i] - b[j]|.
 """
 
 from collections.abc import Callable
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -136,7 +137,7 @@ def _on_kernel(route: Route, pairing: Pairing, a: Tensor, b: Tensor, weight: Ten
 
 def problem(pairing: Pairing, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> chooser.Problem:
     inputs, total = [a, b, weight, bias], pairing.total(a, b)
-    shapes = f"{int(a.shape[2])}x{int(a.shape[3])}", [int(size) for size in weight.shape]
+    shapes = f"{index(a.shape[2])}x{index(a.shape[3])}", [index(size) for size in weight.shape]
     name = chooser.describe(NAME, working_dtype(a), inputs, *shapes, pairing.pool, pairing.symmetric)
 
     def function(route: Route, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -157,7 +158,8 @@ def _refined(
     a, b, weight, _ = inputs
     if route.is_reference:
         return route
-    sizes = tuple(int(size) for size in weight.shape), int(a.shape[2]), int(a.shape[3])  # constants, if compiled
+    # Compiled code may hold sizes as symbols, and `index` makes them constants.
+    sizes = tuple(index(size) for size in weight.shape), index(a.shape[2]), index(a.shape[3])
     fewest = policy.fewest_fused_pairs(route.backend, *sizes, dtype)
     if fewest < float("inf") and auto and policy.is_measured(route.backend, dtype):
         shapes = 3 if sizes[0][2] == 1 and dtype != torch.float32 else 1

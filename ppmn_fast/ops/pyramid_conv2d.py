@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from operator import index
 from typing import Any
 
 import torch
@@ -164,8 +165,8 @@ def problem(sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequenc
     def function(route: Route, *tensors: Tensor) -> Tensor:
         return _run(route, tensors[:count], tensors[count:], [None] * len(rates), rates, False)
 
-    shapes = [[int(size) for size in weight.shape] for weight in weights]
-    details = f"{count} x {int(sources[0].shape[2])}x{int(sources[0].shape[3])}", shapes, list(rates)
+    shapes = [[index(size) for size in weight.shape] for weight in weights]
+    details = f"{count} x {index(sources[0].shape[2])}x{index(sources[0].shape[3])}", shapes, list(rates)
     name = chooser.describe(NAME, working_dtype(sources[0]), inputs, *details)
     return chooser.Problem(name, sources[0].shape[0], function, inputs)
 
