@@ -101,8 +101,6 @@ inline void bind(pybind11::module_& module) {
   });
   def("unit_rows", [](Address x, Index rows, Index length, float gain, float eps, Address out, int precision,
                       int threads) { IN_FLOATS(unit_rows(as<T>(x), rows, length, gain, eps, as<T>(out), threads)); });
-  def("row_means",
-      [](Maps x, Maps out, int precision, int threads) { IN_FLOATS(scores::row_means<T>(x, out, threads)); });
   def("log_odds", [](Address logits, Address cosines, Address evidence, Address weights, float ceiling, float undecided,
                      Index count, Address out, int, int) {
     scores::log_odds(as<float>(logits), as<float>(cosines), as<float>(evidence), as<float>(weights), ceiling, undecided,

@@ -17,16 +17,17 @@ struct Pairs {
     return symmetric ? absolute(x - y) : relu(x + y);
   }
 
-  // Calls put(c, values) over the channels of a position, with no test in the loop.
+  // Calls put(c, values) over the channels of `stretch` adjacent positions, with no test in the loop.
+  // More than one position needs channels that fill whole vectors.
   template <class T, class Put>
-  INLINE void each_hidden(Index i, Index j, Index position, Put put) const {
+  INLINE void each_hidden(Index i, Index j, Index position, Index stretch, Put put) const {
     const T *x = a.at<T>(i, position), *y = b.at<T>(j, position);
-    const Index whole = a.channels / LANES * LANES;
+    const Index length = stretch * a.channels, whole = length / LANES * LANES;
     if (symmetric)
-      for (Index c = 0; c < whole; c += LANES) put(c, absolute(load(x + c) - load(y + c)));
+      UNROLLED for (Index c = 0; c < whole; c += LANES) put(c, absolute(load(x + c) - load(y + c)));
     else
-      for (Index c = 0; c < whole; c += LANES) put(c, relu(load(x + c) + load(y + c)));
-    if (whole < a.channels) put(whole, hidden<T>(i, j, position, whole));
+      UNROLLED for (Index c = 0; c < whole; c += LANES) put(c, relu(load(x + c) + load(y + c)));
+    if (whole < length) put(whole, hidden<T>(i, j, position, whole));
   }
 
   // Adds the hidden map's gradient to the float32 gradients of the two maps. b's may have no address.

@@ -7,68 +7,91 @@
 
 namespace pointwise {
 
-// Pooling::pool for inference, on a whole panel at once, which shares the walk over the windows.
-template <class S>
-INLINE void pool_panel(const Pooling pooling, const float* sums, const float* bias, S* out, Index stride) {
-  constexpr int VECTORS = PANEL / LANES;
-  for (Index row = 0; row < pooling.rows; ++row)
-    for (Index column = 0; column < pooling.columns; ++column, out += stride) {
-      Floats best[VECTORS];
-      std::fill_n(best, VECTORS, Floats{} - __builtin_inff());
+// Pooling::pool for inference, on VECTORS of channels at once, which share the walk over the windows.
+// With `averages`, a row of cells gives only its mean.
+template <int VECTORS, class S>
+__attribute__((noinline)) void pool_vectors(const Pooling pooling, bool averages, const float* sums, const float* bias,
+                                            Index left, S* out, Index stride) {
+  const Index count = VECTORS > 1 ? LANES : left;
+  const float share = 1.f / pooling.columns;
+  for (Index row = 0; row < pooling.rows; ++row) {
+    Floats total[VECTORS], best[VECTORS];
+    UNROLLED for (int v = 0; v < VECTORS; ++v) total[v] = Floats{};
+    for (Index column = 0; column < pooling.columns; ++column) {
+      UNROLLED for (int v = 0; v < VECTORS; ++v) best[v] = Floats{} - __builtin_inff();
       pooling.window(row, column, [&](int, Index p) INLINE_LAMBDA {
-#pragma GCC unroll 16
-        for (int v = 0; v < VECTORS; ++v) best[v] = larger(best[v], load(sums + p * PANEL + v * LANES));
+        UNROLLED for (int v = 0; v < VECTORS; ++v) best[v] = larger(best[v], load(sums + p * PANEL + v * LANES));
       });
-#pragma GCC unroll 16
-      for (int v = 0; v < VECTORS; ++v) store(out + v * LANES, relu(best[v] + load(bias + v * LANES)));
+      UNROLLED for (int v = 0; v < VECTORS; ++v) total[v] += best[v] = relu(best[v] + load(bias + v * LANES, count));
+      if (averages && column + 1 < pooling.columns) continue;
+      UNROLLED for (int v = 0; v < VECTORS; ++v) store(out + v * LANES, averages ? total[v] * share : best[v], count);
+      out += stride;
     }
+  }
 }
 
-// In int8 each pair's hidden map has a scale of its own.
+template <class S>
+INLINE void pool_panel(const Pooling pooling, const float* sums, const float* bias, const Maps out, Index pair,
+                       Index column) {
+  for (Index c = column, end = std::min(column + PANEL, out.channels); c < end;) {
+    const bool is_wide = c + 4 * LANES <= end;
+    (is_wide ? pool_vectors<4, S> : pool_vectors<1, S>)(pooling, out.positions == pooling.rows, sums + c - column,
+                                                        bias + c, end - c, out.at<S>(pair, 0, c), out.position_stride);
+    c += is_wide ? 4 * LANES : LANES;
+  }
+}
+
+// In int8 each pair's hidden map has a scale of its own. An `out` with a position for each row gets the rows' means.
 template <class T>
 void forward(const Pairs pairs, const Word* weights, const ColumnScales* column_scales, const float* bias,
              const Pooling pooling, const Maps out, const Maps winners, int threads) {
   using S = Stored<T>;
   const Index positions = pairs.a.positions, channels = pairs.a.channels, depth = ceil_div(channels, PER_WORD<T>);
-  const Index group = std::max<Index>(150 / positions, 1), most = group * positions;
-  const Index pitch = (ceil_div(depth, 16) | 1) * 16;  // an odd number of lines avoids conflicts in the cache's sets
-  const Index bytes = most * ((PANEL + pitch) * sizeof(Word) + sizeof(Word*) + sizeof(RowScale));
+  // A small layer stays in L1 with a single pair. A large one shares each trip of its weights among several.
+  const bool is_small = depth * out.channels <= 64 * PANEL, is_dense = is_small && channels % LANES == 0;
+  const Index group = std::max<Index>((is_small ? 48 : 150) / positions, 1), most = group * positions;
+  const Index share = group * (is_small ? std::clamp<Index>(pairs.count / (8 * threads), 1, 32) : 1);
+  // An odd number of lines between long rows avoids conflicts in the cache's sets.
+  const Index pitch = is_dense ? depth : (ceil_div(depth, 16) | 1) * 16;
+  const Index hidden_words = ceil_div(most * pitch, 16) * 16;
+  const Index bytes = hidden_words * sizeof(Word) + most * (PANEL * sizeof(float) + sizeof(Word*) + sizeof(RowScale));
 
-  parallel_for(ceil_div(pairs.count, group), threads, bytes, [=](Index task, void* scratch) {
-    const Index first = task * group, count = std::min(group, pairs.count - first);
+  parallel_for(ceil_div(pairs.count, share), threads, bytes, [=](Index task, void* scratch) {
     auto* sums = static_cast<float*>(scratch);
     auto* hidden = reinterpret_cast<Word*>(sums + most * PANEL);
-    auto* rows = reinterpret_cast<const Word**>(hidden + most * pitch);
+    auto* rows = reinterpret_cast<const Word**>(hidden + hidden_words);
     auto* row_scales = reinterpret_cast<RowScale*>(rows + most);
+    for (Index row = 0; row < most; ++row) rows[row] = hidden + row * pitch;
     const Pairs local = pairs;
-    for (Index n = 0, row = 0; n < count; ++n) {
-      const Index i = local.i(first + n), j = local.j(first + n);
-      Range range;
-      for (Index p = 0; IS_INT8<T> && p < positions; ++p)
-        local.each_hidden<S>(i, j, p, [&](Index, Floats x) INLINE_LAMBDA { range.take(x); });
-      const Coder<T> coder(range);
-      for (Index p = 0; p < positions; ++p, ++row) {
-        rows[row] = hidden + row * pitch, row_scales[row] = coder.scale;
-        T* to = reinterpret_cast<T*>(hidden + row * pitch);
-        local.each_hidden<S>(i, j, p, [&](Index c, Floats x) INLINE_LAMBDA { coder.put(to + c, x); });
-      }
-    }
+    const Index stretch = is_dense ? positions : 1;  // of positions that one loop covers
     std::vector<Run> runs;
-    for (Index column = 0; column < out.channels; column += PANEL) {
-      const Index left = out.channels - column;
-      runs.clear();
-      add_runs(runs, 0, 1, depth, weights + column * depth);
-      multiply<T>({rows, count * positions, 1, row_scales}, runs, {sums, left}, weights + (column + PANEL) * depth,
-                  column_scales + column / PANEL);
+    for (Index first = task * share; first < std::min((task + 1) * share, pairs.count); first += group) {
+      const Index count = std::min(group, pairs.count - first);
       for (Index n = 0; n < count; ++n) {
-        const float* own = sums + n * positions * PANEL;
-        if (!winners.address && left >= PANEL) {
-          pool_panel(pooling, own, bias + column, out.at<S>(first + n, 0, column), out.position_stride);
-          continue;
+        const Index i = local.i(first + n), j = local.j(first + n);
+        Range range;
+        for (Index p = 0; IS_INT8<T> && p < positions; p += stretch)
+          local.each_hidden<S>(i, j, p, stretch, [&](Index, Floats x) INLINE_LAMBDA { range.take(x); });
+        const Coder<T> coder(range);
+        if (IS_INT8<T>) std::fill_n(row_scales + n * positions, positions, coder.scale);
+        for (Index p = 0; p < positions; p += stretch) {
+          T* to = reinterpret_cast<T*>(hidden + (n * positions + p) * pitch);
+          local.each_hidden<S>(i, j, p, stretch, [&](Index c, Floats x) INLINE_LAMBDA { coder.put(to + c, x); });
         }
-        for (int c = 0; c < PANEL && c < left; c += LANES)
-          pooling.pool<S>([&](Index p) { return load(own + p * PANEL + c); }, bias, out, winners, first + n,
-                          column + c);
+      }
+      for (Index column = 0; column < out.channels; column += PANEL) {
+        const Index left = out.channels - column;
+        runs.clear();
+        add_runs(runs, 0, 1, depth, weights + column * depth);
+        multiply<T>({rows, count * positions, 1, row_scales}, runs, {sums, left},
+                    weights + (left > PANEL ? column + PANEL : 0) * depth, column_scales + column / PANEL);
+        for (Index n = 0; n < count; ++n) {
+          const float* own = sums + n * positions * PANEL;
+          if (!winners.address) pool_panel<S>(pooling, own, bias, out, first + n, column);
+          for (int c = 0; winners.address && c < PANEL && c < left; c += LANES)
+            pooling.pool<S>([&](Index p) { return load(own + p * PANEL + c); }, bias, out, winners, first + n,
+                            column + c);
+        }
       }
     }
   });

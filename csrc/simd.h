@@ -24,6 +24,7 @@ constexpr int LANES = 4;
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
 
 using Index = int64_t;
 using Address = uintptr_t;

@@ -4,8 +4,6 @@
 
 #include "simd.h"
 
-#define UNROLLED _Pragma("GCC unroll 7")
-
 namespace tiles {
 
 constexpr int STEP = 5, SIDE = 7;  // of a tile's outputs, and of its inputs

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppmn_fast.ops.backend import product_kernels
+from ppmn_fast.ops.conventions import maps_dtype
 from ppmn_fast.ops.fuse_pairs import FrozenFusion, Pairing, _kernel, fuse_pairs
 from tests.checks import assert_as_accurate, plain_pool, value_and_grads
 
@@ -124,3 +125,24 @@ def test_a_layer_of_the_wrong_shape_is_refused(weight, bias):
     a = torch.zeros(2, 6, 4, 4)
     with pytest.raises(ValueError, match="the fusion conv needs"):
         fuse_pairs(a, a, Pairing(None, 2), torch.zeros(weight), torch.zeros(bias), backend="cpp")
+
+
+@given(
+    shape=st.tuples(st.sampled_from([7, 16, 32, 100]), st.integers(1, 11), st.integers(1, 7)),
+    outputs=st.sampled_from([5, 64, 70, 130]),
+    size=st.sampled_from([1, 1, 3]),
+    pool=st.integers(1, 3),
+    gallery=st.integers(1, 40),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.int8]),
+    averages_rows=st.booleans(),
+)
+def test_a_frozen_fusion_of_any_shape(cpu_kernel, shape, outputs, size, pool, gallery, dtype, averages_rows):
+    stored = maps_dtype(dtype)
+    a, b, bias = (torch.randn(sizes).to(stored) for sizes in [(3, *shape), (gallery, *shape), outputs])
+    weight = (torch.randn(outputs, shape[0], size, size) / size / shape[0] ** 0.5).to(stored)
+    hidden = (a[:, None].double() - b).abs().flatten(0, 1)
+    expected = plain_pool(F.conv2d(hidden, weight.double(), bias.double(), padding="same").relu(), pool)
+    expected = expected.mean(3, keepdim=True) if averages_rows else expected
+    out = FrozenFusion(weight, bias, dtype)(a, b, Pairing(None, pool, True, averages_rows), "cpp")
+    assert out.shape == expected.shape
+    assert (out - expected).norm() <= (1e-5 if dtype == torch.float32 else 0.04) * expected.norm()

@@ -4,13 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppmn_fast.ops.scores import UNDECIDED, log_odds, row_means
-
-
-@given(shape=st.tuples(st.integers(0, 40), st.integers(1, 5), st.integers(1, 4), st.integers(1, 70)))
-def test_row_means(cpu_kernel, dtype, shape):
-    x = torch.randn(shape).to(dtype)
-    torch.testing.assert_close(row_means(x, "cpp"), x.double().mean(2).to(dtype))
+from ppmn_fast.ops.scores import UNDECIDED, log_odds
 
 
 @given(count=st.integers(0, 40), ceiling=st.sampled_from([1.1, 4.0, math.inf]), has_cosines=st.booleans())

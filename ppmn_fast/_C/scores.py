@@ -1,16 +1,9 @@
-"""The small steps of scoring on the CPU."""
+"""The last step of scoring on the CPU."""
 
 import torch
 from torch import Tensor
 
-from ppmn_fast._C.library import address, compute_dtype, empty, launch, maps
-
-
-def row_means(x: Tensor) -> Tensor:
-    source = x.to(compute_dtype(x.dtype)).contiguous()
-    out = empty(source, len(x), x.shape[1], x.shape[3])
-    launch("row_means", source.dtype, maps(source), maps(out))
-    return out.to(x.dtype)
+from ppmn_fast._C.library import address, empty, launch
 
 
 def log_odds(

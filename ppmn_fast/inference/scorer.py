@@ -203,7 +203,7 @@ class Scorer(nn.Module):
         width = max(*self.channels, HEADS[self.network.config.head].fused_channels)
         fitting = PAIR_BYTES // (width * MAP_HEIGHT * MAP_WIDTH * self.dtype.itemsize)
         # A CPU is fastest while the fully connected layers' inputs stay in its last cache.
-        return fitting if self.device.type == "cuda" else min(fitting, 2048)
+        return fitting if self.device.type == "cuda" else min(fitting, 8192)
 
     def _fill(self, out: Tensor, a: Encoding, b: Encoding, by: str) -> None:
         most = self._pairs_at_once(by)

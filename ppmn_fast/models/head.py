@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from ppmn_fast.models.config import HEADS, Config
 from ppmn_fast.models.trunks import Trunk
-from ppmn_fast.nn.layers import Layers, OnKernels, initialise_for_relu, same_conv
+from ppmn_fast.nn.layers import Layers, initialise_for_relu, same_conv
 from ppmn_fast.nn.packed import PackedLinear
 from ppmn_fast.nn.pyramid_matching import PyramidMatching
-from ppmn_fast.ops.fuse_pairs import Chosen
+from ppmn_fast.ops.fuse_pairs import Chosen, row_means
 from ppmn_fast.ops.max_pool import Pooling
-from ppmn_fast.ops.scores import row_means
 from ppmn_fast.picture_size import MAP_HEIGHT, MAP_WIDTH
 
 
@@ -28,7 +27,7 @@ class Hidden(nn.Linear):
         return PackedLinear(self.weight, self.bias, dtype, relu=True)
 
 
-class Stream(OnKernels):
+class Stream(nn.Module):
     """A trunk, its pyramid matcher, and the fully connected layer that the paper's code calls fc6."""
 
     def __init__(self, trunk: Trunk, config: Config) -> None:
@@ -65,20 +64,18 @@ class Stream(OnKernels):
     def forward(self, images_a: Tensor, images_b: Tensor) -> Tensor:
         """What the classifier reads of the pairs (images_a[n], images_b[n])."""
         a, b = self.narrowing(self.trunk(torch.cat([images_a, images_b]))).split([images_a.shape[0]] * 2)
-        return self._features(self.matching(a, b))
+        fused = self.matching(a, b)
+        return self._features(row_means(fused) if self.averages_rows else fused)
 
     def project(self, maps: Tensor, sides: Sequence[int]) -> list[Tensor]:
         return self.matching.project(self.narrowing(maps), sides)
 
     def compare(self, a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
         """What the classifier reads of pairs of projections."""
-        return self._features(self.matching.compare(a, b, chosen))
+        return self._features(self.matching.compare(a, b, chosen, self.averages_rows))
 
     def _features(self, fused: Tensor) -> Tensor:
-        by_position = fused.permute(0, 2, 3, 1)  # which is how the kernels write it
-        if self.averages_rows:
-            by_position = row_means(by_position, self.backend_for("scores"))
-        return self.fc6(by_position.flatten(1))
+        return self.fc6(fused.permute(0, 2, 3, 1).flatten(1))  # which is the order that the kernels write
 
 
 class Classifier(nn.Module):

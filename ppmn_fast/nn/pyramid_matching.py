@@ -129,9 +129,9 @@ class PyramidMatching(OnKernels):
         directions = scaled.permute(0, 3, 1, 2)
         return [self.other_side(directions) if side else directions for side in sides]
 
-    def compare(self, a: Tensor, b: Tensor, chosen: Chosen) -> Tensor:
+    def compare(self, a: Tensor, b: Tensor, chosen: Chosen, averages_rows: bool = False) -> Tensor:
         """The head's output for pairs of projections. The indices must be in range, for nothing checks them."""
-        return self.fuse(a, b, Pairing(chosen, self.pool, self.symmetric))
+        return self.fuse(a, b, Pairing(chosen, self.pool, self.symmetric, averages_rows))
 
     def pack(self, dtype: torch.dtype) -> None:
         """Folds the norms in, and swaps the layers for packed ones."""

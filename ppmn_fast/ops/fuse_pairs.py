@@ -26,12 +26,18 @@ FEW_PAIRS = "so few pairs are faster as a convolution of their hidden maps"
 Chosen = tuple[Tensor, Tensor] | None  # int64 indices of probes and gallery, in range; None is all pairs
 
 
+def row_means(maps: Tensor) -> Tensor:
+    """[N, C, H, W] -> [N, C, H, 1], with its channels adjacent."""
+    return maps.permute(0, 2, 3, 1).mean(2, keepdim=True).permute(0, 3, 1, 2)
+
+
 class Pairing(NamedTuple):
-    """Which maps make a pair, and what follows the convolution."""
+    """Which maps make a pair, and what follows the convolution: a pool, and on request the mean of each row."""
 
     chosen: Chosen
     pool: int
     symmetric: bool = False
+    averages_rows: bool = False
 
     def total(self, a: Tensor, b: Tensor) -> int:
         return a.shape[0] * b.shape[0] if self.chosen is None else self.chosen[0].shape[0]
@@ -49,7 +55,10 @@ class Pairing(NamedTuple):
         else:
             a, b = a.index_select(0, self.chosen[0]), b.index_select(0, self.chosen[1])
         hidden = (a - b).abs() if self.symmetric else (a + b).relu()
-        return max_pool(conv(hidden.flatten(0, -4).permute(0, 3, 1, 2)), self.pool).relu()
+        return self.finished(max_pool(conv(hidden.flatten(0, -4).permute(0, 3, 1, 2)), self.pool).relu())
+
+    def finished(self, pooled: Tensor) -> Tensor:
+        return row_means(pooled) if self.averages_rows else pooled
 
 
 def _compute(
@@ -113,9 +122,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 11
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     out, winners, *inputs = ctx.saved_tensors
     bias_grad = torch.ops.aten.threshold_backward(grad, out, 0).sum((0, 1))
     a_grad, b_grad, w_grad = _grads(*inputs, ctx.for_b, grad, winners, *ctx.constants)
@@ -132,7 +139,7 @@ def _on_kernel(route: Route, pairing: Pairing, a: Tensor, b: Tensor, weight: Ten
     maps = to_nhwc(a, working_dtype(a)), to_nhwc(b, working_dtype(b))
     constants = training, pairing.pool, pairing.symmetric, route.backend, route.variant
     out, _ = _kernel(*maps, *pairing.indices(a, b), weight, bias, *constants)
-    return Pooling.of(a.shape[2], a.shape[3], pairing.pool).as_maps(out)
+    return pairing.finished(Pooling.of(a.shape[2], a.shape[3], pairing.pool).as_maps(out))
 
 
 def problem(pairing: Pairing, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> chooser.Problem:
@@ -216,5 +223,8 @@ class FrozenFusion:
         fusion = self._prepared[route, pooling]
         a, b = inputs[:2]
         maps = a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)
-        out = fusion.forward(fusion.pairs(*maps, *pairing.indices(a, b), pairing.symmetric), self._float_bias, None)
-        return pooling.as_maps(out.to(maps_dtype(self.dtype)))
+        pairs = fusion.pairs(*maps, *pairing.indices(a, b), pairing.symmetric)
+        if pairing.averages_rows and fusion.can_average_rows:
+            return fusion.row_means(pairs, self._float_bias).to(maps_dtype(self.dtype))
+        out = fusion.forward(pairs, self._float_bias, None)
+        return pairing.finished(pooling.as_maps(out.to(maps_dtype(self.dtype))))

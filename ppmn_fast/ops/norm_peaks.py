@@ -4,6 +4,7 @@ One position wins for each output, so the convolution's gradient is sparse, apar
 mean and variance. That part is linear in the input, so it takes only products among the input's own channels.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,7 @@ from torch import Tensor
 from ppmn_fast._C import library
 from ppmn_fast.ops import norm_pool, policy
 from ppmn_fast.ops.conventions import to_nhwc, working_dtype
-from ppmn_fast.ops.dispatch import choose, noted
-from ppmn_fast.ops.max_pool import Pooling
+from ppmn_fast.ops.dispatch import Route, choose, noted
 from ppmn_fast.ops.registration import Kernel
 
 NAME = "norm_peaks"
@@ -68,32 +68,18 @@ def _fake_grads(grad: Tensor, x: Tensor, weight: Tensor, gain: Tensor, *_: Any) 
     return tuple(one.new_empty(one.shape) for one in (x, weight, gain, gain))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, gain, _, *ctx.constants = inputs
-    ctx.save_for_backward(x, weight, gain, *output)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 6
-    x, weight, gain, out, *saved = ctx.saved_tensors
-    grad = torch.ops.aten.threshold_backward(grad, out, 0)
-    return *_grads(grad, x, weight, gain, *saved, *ctx.constants), None, None
-
-
-_kernel = Kernel(NAME, _compute, _fake, _save, _backward)
 _grads = Kernel(f"{NAME}_backward", _compute_grads, _fake_grads)
+_kernel = Kernel(NAME, _compute, _fake, norm_pool.save, partial(norm_pool.backward, _grads))
 
 
 def norm_peaks(x: Tensor, weight: Tensor, norm: norm_pool.Norm, size: int, backend: str) -> Tensor:
     """norm_pool(conv2d(x, weight), norm, size), for a `weight` [outputs, C, 1, 1]."""
-    (images, _, height, width), dtype = x.shape, working_dtype(x)
-    route = choose(NAME, backend, x.device, dtype, policy.against_norm_peaks(x, weight))
-    if max(height, width) > size or images * height * width < 2 or noted(NAME, route).is_reference:
+    dtype = working_dtype(x)
+    if max(x.shape[2:]) > size or x.shape[0] * x.shape[2] * x.shape[3] < 2:
+        route = Route("reference", "the kernel needs a pool over the whole map, and several positions")
+    else:
+        route = choose(NAME, backend, x.device, dtype, policy.against_norm_peaks(x, weight))
+    if noted(NAME, route).is_reference:
         return norm_pool.norm_pool(F.conv2d(x, weight), norm, size, backend)
     norm.check(weight.shape[0])
-    out, moments, _, _ = _kernel(to_nhwc(x, dtype), weight.flatten(1), *norm.arguments(), size)
-    norm.update(moments, images * height * width)
-    return Pooling.of(height, width, size).as_maps(out)
+    return norm_pool.on_kernel(_kernel, to_nhwc(x, dtype), [weight.flatten(1)], norm, size)

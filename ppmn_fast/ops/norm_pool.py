@@ -1,5 +1,6 @@
 """relu(max_pool(batch_norm(x))) on the batch's own statistics, with no normalised copy of x."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -33,9 +34,6 @@ class Norm(NamedTuple):
 
     def reference(self, x: Tensor) -> Tensor:
         return F.batch_norm(x, self.mean, self.variance, self.gain, self.shift, True, self.momentum, self.eps)
-
-    def arguments(self) -> tuple[Tensor, Tensor, float]:
-        return self.gain.float(), self.shift.float(), self.eps
 
     def update(self, moments: Tensor, count: int) -> None:
         """As F.batch_norm does, from the mean and variance of `count` values."""
@@ -102,23 +100,28 @@ def _fake_grads(grad: Tensor, x: Tensor, gain: Tensor, *_: Any) -> tuple[Tensor,
     return x.new_empty(x.shape), gain.new_empty(gain.shape), gain.new_empty(gain.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, gain, _, *ctx.constants = inputs
-    ctx.save_for_backward(x, gain, *output)
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, _, ctx.eps, ctx.size = inputs  # no gradient reads the shift
+    ctx.save_for_backward(output[0], *tensors, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 5
-    x, gain, out, *saved = ctx.saved_tensors
-    grad = torch.ops.aten.threshold_backward(grad, out, 0)
-    return *_grads(grad, x, gain, *saved, *ctx.constants), None, None
+def backward(grads: Kernel, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    out, *saved = ctx.saved_tensors
+    return *grads(torch.ops.aten.threshold_backward(grad, out, 0), *saved, ctx.eps, ctx.size), None, None
 
 
-_kernel = Kernel(NAME, compute, fake, _save, _backward)
 _grads = Kernel(f"{NAME}_backward", _compute_grads, _fake_grads)
+_kernel = Kernel(NAME, compute, fake, save, partial(backward, _grads))
+
+
+def on_kernel(kernel: Kernel, maps: Tensor, weights: list[Tensor], norm: Norm, size: int) -> Tensor:
+    """Runs a kernel that ends as ours does on maps [N, H, W, C], and updates the norm."""
+    images, height, width, _ = maps.shape
+    out, moments, _, _ = kernel(maps, *weights, norm.gain.float(), norm.shift.float(), norm.eps, size)
+    norm.update(moments, images * height * width)
+    return Pooling.of(height, width, size).as_maps(out)
 
 
 def norm_pool(x: Tensor, norm: Norm, size: int, backend: str) -> Tensor:
@@ -128,6 +131,4 @@ def norm_pool(x: Tensor, norm: Norm, size: int, backend: str) -> Tensor:
     route = choose(NAME, backend if count > 1 else "reference", x.device, x.dtype, policy.against_norm_pool(x))
     if noted(NAME, route).is_reference:
         return max_pool(norm.reference(x), size).relu()
-    out, moments, _, _ = _kernel(to_nhwc(x, x.dtype), *norm.arguments(), size)
-    norm.update(moments, count)
-    return Pooling.of(x.shape[2], x.shape[3], size).as_maps(out)
+    return on_kernel(_kernel, to_nhwc(x, x.dtype), [], norm, size)

@@ -25,6 +25,7 @@ class PreparedFusion:
         self.dtype = self.kernels.compute_dtype(dtype, self.outputs, self.channels)
         self.maps_dtype = torch.float32 if self.dtype == torch.int8 else self.dtype
         self.steps = fourier.transforms(pooling.height, pooling.width, 1) if size == 3 else None
+        self.can_average_rows = route.backend == "cpp" and size == 1
         self._packed: list[object] = []
 
     def pairs(self, a: Tensor, b: Tensor, probes: Tensor, gallery: Tensor, symmetric: bool) -> Pairs:
@@ -56,6 +57,13 @@ class PreparedFusion:
             kernels.transform_pool(steps.output, product, bias, self.pooling, out[chunk], places)
             del product  # or two chunks' products would be alive at once
         return out
+
+    def row_means(self, pairs: Pairs, bias: Tensor) -> Tensor:
+        """The mean of each row of cells, [pairs, outputs, rows, 1]. The cells themselves are never written."""
+        out = self.kernels.empty(pairs.a, pairs.total, self.pooling.rows, self.outputs)
+        if pairs.total:
+            self.kernels.pointwise_forward(pairs, self._weights(), bias, self.pooling, out, None)
+        return out.mT[..., None]
 
     def _spectrum(self, steps: fourier.Transforms, pairs: Pairs) -> Tensor:
         out = self.kernels.empty(pairs.a, pairs.total, steps.input.rows, self.channels)

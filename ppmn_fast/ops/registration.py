@@ -1,5 +1,6 @@
 """A kernel as a PyTorch op. Plain eager calls go round torch.library, which costs more than a small launch."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -25,7 +26,8 @@ def _refuse_second_derivative(*_: Any) -> NoReturn:
 class Kernel:
     """`compute` has the annotations that torch.library asks for. `fake` gives empty tensors like its results.
 
-    `save` and `backward` are as in `register_autograd`. A kernel without them is a gradient, and has none itself.
+    `save` and `backward` are as in `register_autograd`, but for the first result alone. A kernel without them is a
+    gradient, and has none itself.
     """
 
     def __init__(
@@ -36,10 +38,16 @@ class Kernel:
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] = _refuse_second_derivative,
     ) -> None:
-        self.compute, self.save, self.backward = compute, save, backward
+        self.compute, self.save, self._backward = compute, save, backward
         self.op = torch.library.custom_op(f"ppmn_fast::{name}", compute, mutates_args=())
         self.op.register_fake(fake)
-        self.op.register_autograd(backward, setup_context=save)
+        self.op.register_autograd(self.backward, setup_context=save)
+
+    def backward(self, ctx: Any, grad: Tensor | None, *_: Tensor | None) -> Any:
+        """Only the first result has a gradient, and autograd may leave even that one out."""
+        if grad is None:
+            return (None,) * len(inspect.signature(self.compute).parameters)
+        return self._backward(ctx, grad)
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():

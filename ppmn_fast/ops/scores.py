@@ -1,4 +1,4 @@
-"""The small steps between the matcher's products and a score."""
+"""From the matcher's logit and the embedding's cosine to a score."""
 
 import math
 
@@ -12,15 +12,6 @@ NAME = "scores"
 UNDECIDED = -0.1  # the most that a pair scores with no evidence; it is below a threshold of 0
 
 
-def _takes_kernel(x: Tensor, backend: str) -> bool:
-    return not noted(NAME, choose_for_inference(NAME, backend, x, x.dtype)).is_reference
-
-
-def row_means(x: Tensor, backend: str = "auto") -> Tensor:
-    """[N, H, W, C] -> [N, H, C]"""
-    return cpp.row_means(x) if _takes_kernel(x, backend) else x.mean(2)
-
-
 def log_odds(
     logits: Tensor, cosines: Tensor | None, evidence: Tensor, weights: Tensor, ceiling: float, backend: str = "auto"
 ) -> Tensor:
@@ -28,7 +19,7 @@ def log_odds(
 
     `weights` are the two factors and an offset. The other tensors have one shape, and `evidence` runs from 0 to 1.
     """
-    if _takes_kernel(logits, backend):
+    if not noted(NAME, choose_for_inference(NAME, backend, logits, logits.dtype)).is_reference:
         return cpp.log_odds(logits, cosines, evidence, weights, ceiling, UNDECIDED)
     for_logit, for_cosine, offset = weights
     scores = torch.addcmul(offset, for_logit, logits)
