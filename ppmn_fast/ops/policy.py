@@ -5,6 +5,7 @@ A rule reads the batch size only outside torch.compile, where a new size would c
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import index
 
 import torch
@@ -20,7 +21,8 @@ LARGEST_SPECTRAL_MAP = 256  # positions; the transform's cost grows faster than 
 KEPT_SPECTRUM_BYTES = 56 << 20  # a larger one is cheaper to make again than to hold
 FEWEST_FROZEN_PAIRS = 8  # that repay reading a ready spectrum, which is 11 times the weights
 NARROW = "the layer is too narrow to fill the kernel's blocks"
-SURE_GAIN = 1.15  # that an estimate must reach, for it is rough
+# What an estimate must reach, for it is rough. With a backward pass it errs on the low side.
+SURE_GAIN, SURE_GAIN_IN_TRAINING = 1.15, 1.05
 CALL_COST = 6e6  # Python's share of a call, in products
 USUAL_BATCH, USUAL_SIDE = 64, 28
 Shape = tuple[int, ...]  # [N, H, W, C]
@@ -68,14 +70,16 @@ def against_convolution(sources: Sequence[Tensor], weights: Sequence[Tensor], ra
         return None
     images, height, width = _sizes_to_plan_for(x)
     trains = torch.is_grad_enabled() and any(one.requires_grad for one in (*sources, *weights))
-    if not trains and images * height * width < 100 and working_dtype(x) == torch.float32:
+    if not trains and images * height * width < 100 and library.instruction_set() == "avx2":
         return "there are too few positions to repay packing the weights"
     # Compiled code may hold sizes as symbols, and `index` makes them constants.
     shape = tuple(index(size) for size in (images, height, width, weights[0].shape[1]))
     branches = tuple(tuple(index(size) for size in branch) for branch in branches_of(weights, rates))
     is_planar = not x.is_contiguous(memory_format=torch.channels_last)
     gain = _expected_gain(branches, shape, working_dtype(x), len(sources) > 1, is_planar, trains)
-    return None if gain >= SURE_GAIN else "no algorithm saves enough work on this input to be sure of a gain"
+    if gain < (SURE_GAIN_IN_TRAINING if trains else SURE_GAIN):
+        return "no algorithm saves enough work on this input to be sure of a gain"
+    return None
 
 
 def _sizes_to_plan_for(x: Tensor) -> tuple[int, int, int]:
@@ -191,6 +195,7 @@ def spectral_pays(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype
     return _spectral_cost(backend, branch, shape, dtype, ready) < 0.85 * branch.real_taps(*shape[1:3])
 
 
+@lru_cache(maxsize=1024)
 def algorithm_for(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, frozen: bool, joined: bool) -> str:
     """The cheapest of "direct", "padded", "spectral" and "tiles". `joined` is whether there are two inputs.
 
