@@ -60,6 +60,10 @@ def _graphed(work):
     return graph.replay
 
 
+def cudnn_search():
+    return torch.backends.cudnn.flags(enabled=True, benchmark=True) if DEVICE.type == "cuda" else nullcontext()
+
+
 def _seconds(work):
     start = time.perf_counter()
     work()
@@ -108,14 +112,17 @@ def race(benchmark):
 
     def run(table, case, ours, precision, share=None, graphs=True, **peers):
         share, (ours,) = share or {}, ours if isinstance(ours, list) else [ours]
-        sides, expected = {"ours": [ours]}, ours()
+        sides, results = {"ours": [ours]}, {}
+        # The peers go first, because cuDNN keeps the first plan that it makes for a shape.
         for name, given in peers.items():
             forms = list(given) if isinstance(given, list) else [given]
-            with torch.backends.cudnn.flags(enabled=True, benchmark=True) if DEVICE.type == "cuda" else nullcontext():
-                for result in (form() for form in forms):
-                    if precision and name not in NO_RESULT:
-                        _check(name, result, expected, precision, share.get(name, 1) < 1)
+            with cudnn_search():
+                results[name] = [form() for form in forms]
                 sides[name] = forms + [_graphed(form) for form in forms if graphs and DEVICE.type == "cuda"]
+        expected = ours()
+        for name in results.keys() - NO_RESULT if precision else ():
+            for result in results.pop(name):
+                _check(name, result, expected, precision, share.get(name, 1) < 1)
         seconds = seconds_of_each([form for forms in sides.values() for form in forms])
         best = {name: min(map(seconds.get, forms)) / share.get(name, 1) for name, forms in sides.items()}
         RESULTS[table][case] = benchmark.extra_info[case] = best

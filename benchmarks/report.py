@@ -12,7 +12,6 @@ PEERS = {
     "tuned": "Tuned PyTorch",
     "openvino": "OpenVINO",
     "onnx_runtime": "ONNX Runtime",
-    "eager": "Eager PyTorch",
     "bincount": "Eager `bincount`",
     "our_algorithm": "Our algorithm in PyTorch",
     "as_written": "As written",

@@ -20,11 +20,13 @@ NETWORKS = {
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", [*list(NETWORKS)[:1], *map(long, list(NETWORKS)[1:])])
-def test_accelerate(race, name, dtype):
+def test_accelerate(race, variants, name, dtype):
     make, images, channels, side = NETWORKS[name]
     plain, x = placed(make().eval(), dtype), maps(images, channels, dtype, (side, side))
-    nets = accelerate(copy.deepcopy(plain)), plain
-    ours, theirs = map(torch.no_grad(), calls(nets, x))
-    race("`accelerate`", f"{name}, {dtype}, forward", ours, dtype, eager=theirs)
-    ours, theirs = (with_backward(form, list(net.parameters())) for net, form in zip(nets, calls(nets, x)))
-    race("`accelerate`", f"{name}, {dtype}, forward and backward", ours, dtype, eager=theirs)
+    moved = accelerate(copy.deepcopy(plain))
+    ours, *theirs = calls([moved, *variants(plain)], x)
+    forward = [torch.no_grad()(form) for form in theirs]
+    race("`accelerate`", f"{name}, {dtype}, forward", torch.no_grad()(ours), dtype, tuned=forward)
+    both = [with_backward(form, list(plain.parameters())) for form in theirs]
+    ours = with_backward(ours, list(moved.parameters()))
+    race("`accelerate`", f"{name}, {dtype}, forward and backward", ours, dtype, tuned=both)

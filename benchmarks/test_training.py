@@ -1,13 +1,18 @@
 """Training steps. The peers run the same model on `backend="reference"`, with the fastest plain histograms."""
 
+import time
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from torchvision.models import resnet18
 
 from benchmarks import peers
 from benchmarks.cases import DEFAULT, DTYPES, GPU, long, model, peak_bytes, pictures, plain_model
-from benchmarks.conftest import DEVICE
+from benchmarks.conftest import DEVICE, cudnn_search
+from ppmn_fast import open_dataset, train
+from ppmn_fast.data.synthetic import write_people
 from ppmn_fast.training import fast, paper
 from ppmn_fast.training.augmentation import NOISE
 from ppmn_fast.training.settings import FastSettings
@@ -23,6 +28,10 @@ def descents(objectives, optimizers, batch, dtype):
     for step in steps[::-1] * (4 if GPU else 1):  # the optimisers read the last one's rates, so that sets them first
         step()
     return steps
+
+
+def as_in_a_run():
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True) if GPU else nullcontext()
 
 
 def tuned(objective, variants):
@@ -41,7 +50,10 @@ def test_default_step(race, variants, note, stage, precision):
         objective = fast.Objective(net, fast.Identities(700).to(DEVICE), settings, dtype, stage == "matcher").train()
         return descents(forms(objective), fast.optimizers_for(objective, settings, dtype), batch, dtype)
 
-    ours, plain = steps(model(**DEFAULT), lambda x: [x]), steps(plain_model(**DEFAULT), lambda x: tuned(x, variants))
+    with cudnn_search():
+        plain = steps(plain_model(**DEFAULT), lambda x: tuned(x, variants))
+    with as_in_a_run():
+        ours = steps(model(**DEFAULT), lambda x: [x])
     case = f"the {stage} stage, {precision}"
     race("A training step of the default model", case, ours, precision, graphs=False, tuned=plain)
     ours, plain = (min(peak_bytes(partial(step.func.descend, *batch)) for step in side) for side in (ours, plain))
@@ -59,7 +71,10 @@ def test_paper_step(race, variants, stream, pairs):
         optimizer = torch.optim.SGD(net.parameters(), 1e-4, 0.9, fused=True)
         return descents(forms(paper.Objective(net).train()), [optimizer], batch, dtype)
 
-    ours, plain = steps(model, lambda x: [x]), steps(plain_model, lambda x: tuned(x, variants))
+    with cudnn_search():
+        plain = steps(plain_model, lambda x: tuned(x, variants))
+    with as_in_a_run():
+        ours = steps(model, lambda x: [x])
     race(
         "A step of the paper's recipe",
         f"{stream}, {pairs} pairs, {DTYPES[0]}",
@@ -67,4 +82,24 @@ def test_paper_step(race, variants, stream, pairs):
         DTYPES[0],
         graphs=False,
         tuned=plain,
+    )
+
+
+@pytest.mark.long
+def test_a_whole_run(note, tmp_path, monkeypatch):
+    """Each side runs once, for a run is long."""
+    monkeypatch.setenv("PPMN_CACHE", str(tmp_path / "cache"))
+    write_people(tmp_path / "people", range(200))
+    dataset, weights = open_dataset("folder", tmp_path / "people"), tmp_path / "backbone.pt"
+    torch.save(resnet18().state_dict(), weights)
+    steps, seconds = 3000 if GPU else 30, {}
+    for backend in ("reference", "auto"):
+        start = time.perf_counter()
+        train(
+            dataset, tmp_path / backend, backend=backend, steps=steps, backbone_weights=weights, checkpoint_seconds=10
+        )
+        seconds[backend] = time.perf_counter() - start
+    note(
+        f"A default `train` of {steps} steps, with validation and a checkpoint every 10 s, {DTYPES[0]}",
+        f'{seconds["auto"]:.0f} s, against {seconds["reference"]:.0f} s on `backend="reference"`',
     )

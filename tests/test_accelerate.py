@@ -1,10 +1,12 @@
 import copy
 import pickle
+import threading
 
 import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.segmentation.deeplabv3 import ASPP
 
@@ -121,3 +123,59 @@ def test_dynamic_compilation_serves_every_size_on_the_kernel():
             x = torch.randn(shape)
             assert_near(compiled(x), plain(x))
     assert last_backends()["pyramid_conv2d"] == "cpp"
+
+
+@pytest.mark.parametrize("side", [1, 30])
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_auto_compiles_as_one_graph(precision, trains, side):
+    plain, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(2, 64, side, side)
+    torch.compiler.reset()
+    compiled = torch.compile(accelerate(copy.deepcopy(plain)), fullgraph=True, backend="eager")
+    with torch.set_grad_enabled(trains), torch.autocast("cpu", precision, precision != torch.float32):
+        assert (compiled(x) - plain(x)).norm() < 0.02 * plain(x).norm()
+
+
+def test_a_gradient_penalty_has_the_same_gradients(blocks):
+    def input_gradient(net, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(net(x).tanh().sum(), x, create_graph=True)[0]
+
+    assert_same_step(*blocks, input_gradient)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore")
+def test_tangents_keywords_and_complex_numbers_work_as_before(nets):
+    x, tangent = torch.randn(2, 2, 64, 9, 9)
+    with forward_ad.dual_level():
+        assert_near(*(forward_ad.unpack_dual(net[1](input=forward_ad.make_dual(x, tangent))).tangent for net in nets))
+    assert torch.equal(*(net[1].to(torch.complex64)(torch.complex(x, tangent)) for net in nets))
+
+
+class Counting(nn.Module):
+    """While it runs, another thread calls a module of its own."""
+
+    other_results = []  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(nn.Sequential(nn.Conv2d(32, 48, 3, padding=r, dilation=r)) for r in (2, 3))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.last = torch.cat([branch(x) for branch in self.branches], 1)
+        other = threading.Thread(target=lambda: self.other_results.append(nn.ReLU()(torch.ones(()))))
+        other.start(), other.join()
+        return self.last
+
+
+def test_looking_for_siblings_disturbs_no_hook_state_or_thread(capsys):
+    net, hooked = Counting(), []
+    last = net(torch.randn(1, 32, 4, 4))
+    net.branches[0].register_forward_hook(lambda *_: hooked.append(1))
+    accelerate(net, verbose=True)
+    assert "a pyramid of 2" in capsys.readouterr().out
+    assert (hooked, net.calls, Counting.other_results) == ([], 1, [1, 1])
+    assert net.last is last

@@ -10,7 +10,7 @@ import pybind11
 import pytest
 
 AVX512 = "-mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16"
-BUILDS = {"portable": ""} | ({"avx512": AVX512} if platform.machine() == "x86_64" else {})
+BUILDS = {"portable": ""} | ({"avx2": "-mavx2 -mfma", "avx512": AVX512} if platform.machine() == "x86_64" else {})
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")

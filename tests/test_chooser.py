@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from ppmn_fast.ops.chooser import Chooser, Problem
 from ppmn_fast.ops.dispatch import Route
@@ -25,6 +26,8 @@ class Bench:
         self.last = route.backend
         if route.backend == "raises":
             raise RuntimeError("out of shared memory")
+        if route.backend == "too large":
+            raise torch.OutOfMemoryError
         return {"wrong": x * x + 1, "wrong gradient": x * x.detach()}.get(route.backend, x * x)
 
     def choice(self, *names, batch=100, x=None, **options):
@@ -71,6 +74,19 @@ def test_nothing_is_measured_during_a_capture_or_on_nan(bench):
     assert bench.choice("fast", may_measure=False).backend == "reference"
     assert bench.choice("fast", x=torch.tensor([torch.nan])).backend == "reference"
     assert (bench.timed, bench.choice("fast").backend) == (0, "fast")
+
+
+def test_a_lack_of_memory_is_not_held_against_a_kernel(bench):
+    assert "too little memory" in bench.choice("too large").reason
+    bench.choice("fast", batch=1)
+    assert Bench(bench.chooser.file).choice("fast").backend == "fast"
+
+
+def test_a_race_inside_a_checkpoint_leaves_it_whole(bench):
+    x = torch.randn(8, requires_grad=True)
+    out = checkpoint(lambda x: bench.function(bench.choice("fast", x=x), x), x, use_reentrant=False)
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], 2 * x)
+    assert bench.choice("slow").backend == "fast"
 
 
 def test_a_resumed_run_repeats_its_own_choices(bench, tmp_path):

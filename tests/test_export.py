@@ -15,8 +15,10 @@ def test_onnx_runtime_gives_our_scores_at_any_batch_size(config, tmp_path):
     model = built(**config)
     files = export_onnx(model, tmp_path)
     assert not any(text in file.read_bytes() for file in files for text in (b"ppmn_fast/", b"site-packages"))
-    readers = {node.op_type for node in onnx.load(files[0]).graph.node if "images" in node.input}
+    graph = onnx.shape_inference.infer_shapes(onnx.load(files[0])).graph
+    readers = {node.op_type for node in graph.node if "images" in node.input}
     assert readers <= {"Cast", "Shape"}  # TensorRT takes uint8 only as an input
+    assert onnx.TensorProto.UINT8 not in {value.type.tensor_type.elem_type for value in graph.value_info}
     encoder, matcher = map(onnxruntime.InferenceSession, files)
     for a, b in [(pictures(1), pictures(5, 1)), (torch.randint(256, (4, 3, 160, 80), dtype=torch.uint8), pictures(1))]:
         (probe, _, *for_probe), (_, gallery, *for_gallery) = (encoder.run(None, {"images": x.numpy()}) for x in (a, b))

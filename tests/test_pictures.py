@@ -1,5 +1,7 @@
 import os
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -117,3 +119,17 @@ def test_clutter_and_loops_are_left_out(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "b/loop").symlink_to(tmp_path)
     assert find_pictures(tmp_path, []) == [tmp_path / "a/1.jpg", tmp_path / "b/2.PNG"]
+
+
+def test_a_thread_that_outlives_the_main_one_can_decode():
+    script = """
+import threading
+from ppmn_fast.data.pictures import decode_each
+
+def later():
+    threading.main_thread().join()
+    print(*decode_each([1, -2, 3], abs, batch=2))
+
+threading.Thread(target=later).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1, 2] [3]\n"

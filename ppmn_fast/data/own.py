@@ -141,6 +141,8 @@ def open_test_set(query: PathLike, gallery: PathLike) -> Dataset:
     """A set that only tests: everyone in `query` is looked for in `gallery`. Each is a folder or a CSV file.
 
     A query never finds its own picture, nor its person under its own camera where cameras are named.
+
+    Example: evaluate(model, open_test_set("asked/", "known/"))
     """
     query, gallery, problems = Path(query), Path(gallery), list[str]()
     asked = _list_entries(query, problems)

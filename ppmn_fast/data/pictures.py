@@ -130,7 +130,11 @@ def decode_each[Source](
 
         def begin(start: int) -> Iterable[list[np.ndarray | PictureError]]:
             part = sources[start : start + batch]
-            return pool.map(attempt_some, [part[k : k + 16] for k in range(0, len(part), 16)])
+            shares = [part[k : k + 16] for k in range(0, len(part), 16)]
+            try:
+                return pool.map(attempt_some, shares)
+            except RuntimeError:  # a pool takes no work once the main thread has ended
+                return map(attempt_some, shares)
 
         ahead = begin(0)
         for start in range(0, len(sources), batch):

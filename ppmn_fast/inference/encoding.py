@@ -17,6 +17,8 @@ class Encoding:
     probe, gallery: each stream's projected maps [N, C, 10, 5] for that side of a pair; empty if not asked for.
     embedding: float32 [N, 512] of length 1, or [N, 0] from a model that has none.
     evidence: float32 [N], which is 1 unless a picture is too blank, dark or noisy to compare.
+
+    Example: model.score(probes, Encoding.cat([model.encode(first), model.encode(second)])[:10])
     """
 
     probe: tuple[Tensor, ...]

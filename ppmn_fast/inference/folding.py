@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,35 +13,17 @@ from torch import Tensor, fx, nn
 
 from ppmn_fast.nn.layers import CeilPool, Conv2d, channels_last, unlike_same_conv, with_norm, with_weights
 from ppmn_fast.nn.packed import PackedPool, PackedPyramid
+from ppmn_fast.nn.tracing import trace
 from ppmn_fast.ops.backend import first_line
 from ppmn_fast.ops.conventions import maps_dtype
 from ppmn_fast.ops.max_pool import Window
 from ppmn_fast.ops.pyramid_conv2d import joined_biases
 
 CONVS = (nn.Conv2d, Conv2d)
-_TRACING = threading.Lock()
 
 
-class _Tracer(fx.Tracer):
-    """While it traces, fx sends every module call in the process here. Other threads' calls go straight through."""
-
-    def __init__(self) -> None:
-        super().__init__(autowrap_modules=())  # type: ignore[arg-type]
-        self.thread = threading.get_ident()
-
-    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if threading.get_ident() != self.thread:
-            return forward(*args, **kwargs)
-        return super().call_module(m, forward, args, kwargs)
-
-    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
-        if threading.get_ident() != self.thread:
-            return attr_val
-        return super().getattr(attr, attr_val, parameter_proxy_cache)
-
-    def is_leaf_module(self, m: nn.Module, name: str) -> bool:
-        is_ours = isinstance(m, nn.Conv2d | nn.BatchNorm2d | CeilPool | PackedPyramid | PackedPool)
-        return is_ours or super().is_leaf_module(m, name)
+def _is_leaf(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Conv2d | nn.BatchNorm2d | CeilPool | PackedPyramid | PackedPool)
 
 
 def _window(layer: object) -> Window | None:
@@ -155,8 +136,7 @@ def folded_network(net: nn.Module, dtype: torch.dtype) -> nn.Module:
     """A copy of `net` in evaluation mode, whose maps have the dtype that goes with `dtype`."""
     folded = copy.deepcopy(net).eval().requires_grad_(False)
     try:
-        with _TRACING:
-            graph = _Tracer().trace(folded)
+        graph = trace(folded, _is_leaf)
         if not list(graph.nodes)[-1].all_input_nodes:
             raise ValueError("it collects its maps through hooks")
         folded = fx.GraphModule(folded, graph)

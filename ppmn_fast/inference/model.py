@@ -105,6 +105,9 @@ def restored(stored: storage.Stored, backend: str, path: PathLike) -> PPMN:
 
 
 def load(path: PathLike, device: torch.device | str = "cpu", backend: str = "auto") -> PPMN:
-    """A saved model, or the model of a run folder, in evaluation mode. It downloads nothing and runs no stored code."""
+    """A saved model, or the model of a run folder, in evaluation mode. It downloads nothing and runs no stored code.
+
+    Example: load("runs/mine").score(["probe.jpg"], ["a.jpg", "b.jpg"])
+    """
     stored = load_tensors(storage.model_file(path), "model", storage.FORMAT_VERSION)
     return restored(stored, backend, path).to(device).eval()

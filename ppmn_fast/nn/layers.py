@@ -44,14 +44,15 @@ class Conv2d(OnKernels, nn.Conv2d):
 
     siblings: Siblings | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not isinstance(x, Tensor) or x.dim() != 4:  # torch.fx's stand-in, or a map with no batch
-            return super().forward(x)
+    def forward(self, input: Tensor) -> Tensor:
+        # torch.fx's stand-in, a map with no batch, or complex numbers
+        if not isinstance(input, Tensor) or input.dim() != 4 or not input.is_floating_point():
+            return super().forward(input)
         backend = self.backend_for("pyramid_conv2d")
-        out = self.siblings.output(self, x, backend) if self.siblings else None
+        out = self.siblings.output(self, input, backend) if self.siblings else None
         if out is None:
-            out = convolve([x], [self.weight], [self.bias], self.dilation[:1], backend=backend)
-        return in_format_of(out, x, self.weight)
+            out = convolve([input], [self.weight], [self.bias], self.dilation[:1], backend=backend)
+        return in_format_of(out, input, self.weight)
 
 
 class SubsampledConv2d(nn.Conv2d):

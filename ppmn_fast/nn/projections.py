@@ -6,13 +6,13 @@ Side 0 projects probes, and side 1 a gallery.
 from torch import Tensor, nn
 
 from ppmn_fast.nn.layers import OnKernels, with_norm
-from ppmn_fast.nn.pyramid_conv2d import Branches
+from ppmn_fast.nn.pyramid_conv2d import BranchLayers
 from ppmn_fast.ops.pyramid_conv2d import NAME, convolve
 
 Arguments = tuple[list[Tensor], list[Tensor | None], list[int]]
 
 
-class Projection(OnKernels, Branches):
+class Projection(OnKernels, BranchLayers):
     INPUTS = 1  # maps that a weight reads
     SIDES = 2  # that have a projection of their own
 

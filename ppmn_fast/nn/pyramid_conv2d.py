@@ -8,7 +8,7 @@ from ppmn_fast.ops.backend import check_module_backend
 from ppmn_fast.ops.pyramid_conv2d import NAME, check_rates, pyramid_conv2d
 
 
-class Branches(nn.ModuleList):
+class BranchLayers(nn.ModuleList):
     """The nn.Conv2d layers that hold a pyramid's weights."""
 
     @classmethod
@@ -39,7 +39,7 @@ class PyramidConv2d(OnKernels):
         self, in_channels: int, widths: Sequence[int], rates: Sequence[int], backend: str = "auto", *, bias: bool = True
     ) -> None:
         super().__init__()
-        self.branches = Branches.of(in_channels, widths, rates, bias)
+        self.branches = BranchLayers.of(in_channels, widths, rates, bias)
         self.backend = check_module_backend(backend, [NAME])
 
     @classmethod
@@ -52,7 +52,7 @@ class PyramidConv2d(OnKernels):
                 "and the zero padding that keeps the size (padding=dilation for 3x3)"
             )
         pyramid = cls(1, [1], [1], backend)
-        pyramid.branches = Branches(convs)
+        pyramid.branches = BranchLayers(convs)
         return pyramid
 
     def forward(self, x: Tensor) -> Tensor:

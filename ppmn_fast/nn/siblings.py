@@ -1,5 +1,6 @@
 """Dilated convolutions that read one input, as in an ASPP block, run as one pyramid and stay separate layers."""
 
+import copy
 import threading
 import weakref
 from collections import defaultdict
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ppmn_fast.nn.explaining import has_users_hooks
+from ppmn_fast.nn.tracing import trace
 from ppmn_fast.ops.conventions import working_dtype
 from ppmn_fast.ops.dispatch import is_transformed
 from ppmn_fast.ops.pyramid_conv2d import convolve
@@ -68,13 +70,24 @@ def _dilated(block: nn.Module) -> list[nn.Conv2d]:
     return [conv for conv in block.modules() if isinstance(conv, nn.Conv2d) and max(conv.dilation) > 1]
 
 
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, _: str) -> bool:
-        return isinstance(module, nn.Conv2d) or not _dilated(module)
+def _is_leaf(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Conv2d) or not _dilated(layer)
+
+
+def _stand_in(block: nn.Module) -> nn.Module:
+    """A copy whose `forward` can keep and count what it likes. It shares the weights, and leaves out the hooks."""
+    shared: dict[int, object] = {id(weight): weight for weight in block.parameters()}
+    for layer in block.modules():
+        for name, value in vars(layer).items():
+            if name.startswith("_") and name.endswith("_hooks"):
+                shared[id(value)] = {}
+            elif isinstance(value, Tensor):  # one that an earlier call has left may hold a graph, and refuse a copy
+                shared[id(value)] = value.detach().clone()
+    return copy.deepcopy(block, shared)
 
 
 def _groups_in(block: nn.Module) -> Iterator[list[nn.Conv2d]]:
-    graph = _Tracer().trace(block)
+    graph = trace(_stand_in(block), _is_leaf)
     if not isinstance(graph.output_node().args[0], fx.Node):  # several results may each have a backward pass
         return
     for node in graph.nodes:

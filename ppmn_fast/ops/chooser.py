@@ -47,7 +47,9 @@ class Problem(NamedTuple):
         wants_grad = [x.requires_grad and torch.is_grad_enabled() for x in self.inputs]
         inputs = [x.detach().to(dtype if x.is_floating_point() and dtype else x.dtype) for x in self.inputs]
         leaves = [x.requires_grad_() for x, wanted in zip(inputs, wants_grad) if wanted]
-        with torch.autocast(inputs[0].device.type, enabled=False) if dtype else nullcontext():
+        # A caller's checkpoint must not count what the race saves.
+        own_saves = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        with own_saves, torch.autocast(inputs[0].device.type, enabled=False) if dtype else nullcontext():
             out = self.function(route, *inputs)
         return [out.detach(), *(torch.autograd.grad(out, leaves, torch.ones_like(out)) if leaves else ())]
 
@@ -80,6 +82,8 @@ def fault(problem: Problem, route: Route) -> str | None:
     exact = problem.results(REFERENCE, torch.float64 if plain[0].dtype == torch.float32 else torch.float32)
     try:
         errors = _errors(problem.results(route), exact)
+    except torch.OutOfMemoryError:  # which says nothing of the kernel
+        raise
     except Exception as error:  # whatever the compiler or the driver raises, the kernel is unusable
         return f"it raised {first_line(error)}"
     allowed = 4 * _errors(plain, exact) + 2 * max(torch.finfo(plain[0].dtype).eps, 2**-10)  # float32 may mean TF32
@@ -117,15 +121,22 @@ class Chooser:
                 return route
             if key not in self.choices:
                 # A diverged or empty batch would condemn a sound kernel.
-                if not may_measure or not problem.batch or not all(x.isfinite().all() for x in problem.inputs):
+                if not may_measure or not problem.batch or not all(x.detach().isfinite().all() for x in problem.inputs):
                     return UNMEASURED
-                self.choices[key] = self._race(problem, candidates)
-                with suppress(OSError):  # a read-only cache costs only time
-                    write_json(self.file, _read(self.file) | self.choices)
+                self.choices[key] = self._raced_and_stored(problem, candidates)
             if self._run_file:
                 self._run_choices[key] = self.choices[key]
                 write_json(self._run_file, self._run_choices)
             return self.choices[key]
+
+    def _raced_and_stored(self, problem: Problem, candidates: Sequence[Route]) -> Route:
+        try:
+            route = self._race(problem, candidates)
+        except torch.OutOfMemoryError:  # the next process may have more
+            return Route("reference", "there was too little memory to measure the kernel")
+        with suppress(OSError):  # a read-only cache costs only time
+            write_json(self.file, _read(self.file) | {problem.key: route})
+        return route
 
     def _race(self, problem: Problem, candidates: Sequence[Route]) -> Route:
         faults = {route: fault(problem, route) for route in candidates}

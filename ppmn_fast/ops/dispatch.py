@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from ppmn_fast.ops import policy
 from ppmn_fast.ops.backend import KERNELS, BackendError, check_name, missing, obstacle
@@ -34,7 +35,10 @@ _last_used: dict[str, str] = {}
 
 
 def last_backends() -> dict[str, str]:
-    """The back end that each op was last given. Compiled code chooses when it is traced."""
+    """The back end that each op was last given. Compiled code chooses when it is traced.
+
+    Example: last_backends()["pyramid_conv2d"] == "cpp"
+    """
     return dict(_last_used)
 
 
@@ -73,7 +77,8 @@ def _decide(op: str, backend: str, device: torch.device, dtype: torch.dtype, obj
 
 def is_transformed() -> bool:
     """Whether a tool is following the call that cannot see into a kernel."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
+    has_wrapped_values = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return has_wrapped_values or torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result

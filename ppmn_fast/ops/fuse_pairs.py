@@ -158,7 +158,7 @@ def problem(pairing: Pairing, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor
     return chooser.Problem(name, total, function, inputs)
 
 
-def _refined(
+def _for_these_pairs(
     route: Route, auto: bool, pairing: Pairing, inputs: list[Tensor], dtype: torch.dtype, least: float
 ) -> Route:
     """The route once the number of pairs is known, of which a ready 3x3 weight needs at least `least`."""
@@ -194,7 +194,7 @@ def fuse_pairs(
             )
         dtype = common_dtype(a, inputs[1:])
         route = choose(NAME, backend, a.device, dtype, policy.against_fusion(weight))
-        return route if always else _refined(route, backend == "auto", pairing, inputs, dtype, float("inf"))
+        return route if always else _for_these_pairs(route, backend == "auto", pairing, inputs, dtype, float("inf"))
 
     options = NAME, backend, always, pairing.total(a, b), pairing.pool, pairing.symmetric
     route = remembered(inputs, options, checked_route)
@@ -214,7 +214,7 @@ class FrozenFusion:
     def __call__(self, a: Tensor, b: Tensor, pairing: Pairing, backend: str) -> Tensor:
         route = choose_for_inference(NAME, backend, a, self.dtype, policy.against_fusion(self.weight))
         inputs = [a.to(self.weight.dtype), b.to(self.weight.dtype), self.weight, self.bias]
-        route = _refined(route, backend == "auto", pairing, inputs, self.dtype, policy.FEWEST_FROZEN_PAIRS)
+        route = _for_these_pairs(route, backend == "auto", pairing, inputs, self.dtype, policy.FEWEST_FROZEN_PAIRS)
         if noted(NAME, route).is_reference:
             return pairing.reference(inputs[0], inputs[1], lambda hidden: self._conv(hidden, None, False, backend))
         pooling = Pooling.of(a.shape[2], a.shape[3], pairing.pool)

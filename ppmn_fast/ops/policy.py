@@ -37,6 +37,7 @@ def against_processor(op: str, backend: str, dtype: torch.dtype) -> str | None:
     return None
 
 
+@torch.compiler.assume_constant_result
 def is_measured(backend: str, dtype: torch.dtype) -> bool:
     """Whether only a race can tell. AMX units speed up PyTorch's products, and not ours."""
     return backend == "triton" or (backend == "cpp" and dtype == torch.bfloat16 and "amx" in library.cpu_features())
@@ -70,8 +71,6 @@ def against_convolution(sources: Sequence[Tensor], weights: Sequence[Tensor], ra
         return None
     images, height, width = _sizes_to_plan_for(x)
     trains = torch.is_grad_enabled() and any(one.requires_grad for one in (*sources, *weights))
-    if not trains and images * height * width < 100 and library.instruction_set() == "avx2":
-        return "there are too few positions to repay packing the weights"
     # Compiled code may hold sizes as symbols, and `index` makes them constants.
     shape = tuple(index(size) for size in (images, height, width, weights[0].shape[1]))
     branches = tuple(tuple(index(size) for size in branch) for branch in branches_of(weights, rates))
@@ -162,12 +161,15 @@ def _expected_gain(
 ) -> float:
     """PyTorch's time over ours on a CPU. oneDNN skips most taps on padding too, but not in its gradients."""
     images, height, width, channels = shape
+    is_avx2 = library.instruction_set() == "avx2"
+    if is_avx2 and not trains and images * height * width < 100:
+        return 1  # both sides mostly pack the weights
     ours, theirs = CALL_COST / (images * channels), 0.0
     pyramid = [Branch(*one) for one in branches]
     # PyTorch packs weights on every call too, which is slow once they outgrow the cache.
     their_packing = 130 if channels * sum(one.width * one.size**2 for one in pyramid) > 4e6 else 10
     # With AVX2 the products are slower, so the trips to memory weigh less.
-    beside_products = 0.5 if library.instruction_set() == "avx2" else 1
+    beside_products = 0.5 if is_avx2 else 1
     for branch in pyramid:
         real, taps = branch.real_taps(height, width), branch.size**2
         used = library.compute_dtype(dtype, channels, branch.width)

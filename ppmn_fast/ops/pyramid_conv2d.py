@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from ppmn_fast.kernels.geometry import Branch, branches_of, strided
 from ppmn_fast.ops import chooser, policy
@@ -97,12 +98,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(output if relu else None, *sources, *weights)
 
 
+def _reference_grads(
+    grad: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """As `_compute_grads`, in ops that have gradients of their own."""
+    x, x_grads, w_grads = torch.cat(list(sources), 3).permute(0, 3, 1, 2), [], []
+    for weight, part, rate in zip(weights, grad.permute(0, 3, 1, 2).split([len(w) for w in weights], 1), rates):
+        options = {"padding": rate * (weight.shape[2] // 2), "dilation": rate}
+        x_grads.append(conv2d_input(x.shape, weight.to(x.dtype), part, **options))
+        w_grads.append(conv2d_weight(x, weight.shape, part, **options))
+    return torch.stack(x_grads).sum(0).permute(0, 2, 3, 1), torch.cat(w_grads).flatten(2).mT
+
+
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     output, *saved = ctx.saved_tensors
     sources, weights = saved[: -len(ctx.rates)], saved[-len(ctx.rates) :]
     if output is not None:
         grad = torch.ops.aten.threshold_backward(grad, output, 0)
-    x_grad, w_grad = _grads(grad, sources, weights, *ctx.wanted, ctx.rates, *ctx.route)
+    if torch.is_grad_enabled():  # which is what create_graph=True asks for
+        x_grad, w_grad = _reference_grads(grad, sources, weights, ctx.rates)
+    else:
+        x_grad, w_grad = _grads(grad, sources, weights, *ctx.wanted, ctx.rates, *ctx.route)
     for_input, for_weights = ctx.wanted
     x_grads = list(x_grad.chunk(len(sources), 3)) if for_input else [None] * len(sources)
     w_grads = [None] * len(weights)

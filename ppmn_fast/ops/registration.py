@@ -20,7 +20,7 @@ def _tensors(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[Any]:
 
 
 def _refuse_second_derivative(*_: Any) -> NoReturn:
-    raise RuntimeError("the ppmn_fast kernels have no second derivative; pass backend='reference'")
+    raise RuntimeError("this ppmn_fast kernel has no second derivative; pass backend='reference'")
 
 
 class Kernel:
