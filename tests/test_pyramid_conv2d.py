@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ppmn_fast import PyramidConv2d, last_backends
+from ppmn_fast._C import library
 from ppmn_fast.functional import pyramid_conv2d
 from ppmn_fast.ops import policy
 from ppmn_fast.ops.backend import product_kernels
@@ -110,6 +111,14 @@ def test_int8_is_within_its_rounding_and_no_picture_depends_on_its_batch(cpu_ker
     ours = frozen(x, None, False, "cpp")
     assert ((ours - expected).flatten(1).norm(dim=1) < 0.08 * expected.flatten(1).norm(dim=1)).all()
     assert torch.equal(frozen(x[-1:], None, False, "cpp"), ours[-1:])
+
+
+def test_int8_weights_keep_their_sums(cpu_kernel):
+    """On an even input, plain rounding would be off by the root of depth / 12 steps, which is 9."""
+    weight = torch.randn(200, 1000, 1, 1)
+    steps = weight.abs().amax((1, 2, 3)) / library.largest_int8_weight()
+    sums = FrozenPyramid([weight], [None], [1], torch.int8, 1)(torch.ones(1, 1000, 1, 1), None, False, "cpp")
+    assert ((sums.flatten() - weight.sum((1, 2, 3))) / steps).std() < 2
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "spectral", "tiles"])

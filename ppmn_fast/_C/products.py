@@ -108,11 +108,24 @@ def pack_into(out: Tensor, matrices: Tensor, matrix_words: int, panel_words: int
     launch("pack", out.dtype, layout, matrices.dtype == torch.float32, out.data_ptr(), matrix_words, panel_words)
 
 
+def _rounded(matrices: Tensor) -> Tensor:
+    """Whole numbers whose columns nearly keep their sums, because the inputs' mean multiplies a sum's error.
+
+    Each column moves its halfway point a little, so that the values nearest to it go the other way.
+    """
+    codes, wanted = matrices.round(), matrices.sum(1, keepdim=True)
+    shift = torch.zeros_like(wanted)
+    for share in (1, 0.7, 0.4):
+        shift += share * (wanted - codes.sum(1, keepdim=True)) / matrices.shape[1]
+        torch.add(matrices, shift.clamp_(-0.25, 0.25), out=codes).round_()
+    return codes
+
+
 def _pack_int8(matrices: Tensor) -> Packed:
     count, depth, columns = matrices.shape
     padded = F.pad(matrices.float(), (0, -columns % PANEL, 0, -depth % 4))
     steps = padded.abs().amax(1, keepdim=True) / largest_int8_weight() + 1e-30
-    codes = padded.div_(steps).round_()
+    codes = _rounded(padded.div_(steps))
     scales = torch.cat([steps, codes.sum(1, keepdim=True)], 1).unflatten(2, (-1, PANEL)).transpose(1, 2)
     values = codes.to(torch.int8).reshape(count, -1, 4, panels(columns), PANEL).permute(0, 3, 1, 4, 2)
     return Packed(values.contiguous(), scales.contiguous())
