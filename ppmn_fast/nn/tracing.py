@@ -12,7 +12,8 @@ _TRACING = threading.Lock()
 class _Tracer(fx.Tracer):
     """While it traces, fx sends every module call in the process here. Other threads' calls go straight through."""
 
-    def __init__(self, is_leaf: Callable[[nn.Module], bool]) -> None:
+    # Unpickling a traced network makes a tracer with no arguments.
+    def __init__(self, is_leaf: Callable[[nn.Module], bool] = lambda _: True) -> None:
         super().__init__(autowrap_modules=())  # type: ignore[arg-type]
         self.thread, self.is_leaf = threading.get_ident(), is_leaf
 
