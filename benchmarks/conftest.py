@@ -60,8 +60,8 @@ def _graphed(work):
     return graph.replay
 
 
-def cudnn_search():
-    return torch.backends.cudnn.flags(enabled=True, benchmark=True) if DEVICE.type == "cuda" else nullcontext()
+def cudnn(**flags):
+    return torch.backends.cudnn.flags(enabled=True, **flags) if DEVICE.type == "cuda" else nullcontext()
 
 
 def _seconds(work):
@@ -116,13 +116,14 @@ def race(benchmark):
         # The peers go first, because cuDNN keeps the first plan that it makes for a shape.
         for name, given in peers.items():
             forms = list(given) if isinstance(given, list) else [given]
-            with cudnn_search():
+            with cudnn(benchmark=True):
                 results[name] = [form() for form in forms]
                 sides[name] = forms + [_graphed(form) for form in forms if graphs and DEVICE.type == "cuda"]
         expected = ours()
         for name in results.keys() - NO_RESULT if precision else ():
-            for result in results.pop(name):
+            for result in results[name]:
                 _check(name, result, expected, precision, share.get(name, 1) < 1)
+        results.clear()
         seconds = seconds_of_each([form for forms in sides.values() for form in forms])
         best = {name: min(map(seconds.get, forms)) / share.get(name, 1) for name, forms in sides.items()}
         RESULTS[table][case] = benchmark.extra_info[case] = best

@@ -1,7 +1,6 @@
 """Training steps. The peers run the same model on `backend="reference"`, with the fastest plain histograms."""
 
 import time
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -10,7 +9,7 @@ from torchvision.models import resnet18
 
 from benchmarks import peers
 from benchmarks.cases import DEFAULT, DTYPES, GPU, long, model, peak_bytes, pictures, plain_model
-from benchmarks.conftest import DEVICE, cudnn_search
+from benchmarks.conftest import DEVICE, cudnn
 from ppmn_fast import open_dataset, train
 from ppmn_fast.data.synthetic import write_people
 from ppmn_fast.training import fast, paper
@@ -30,12 +29,12 @@ def descents(objectives, optimizers, batch, dtype):
     return steps
 
 
-def as_in_a_run():
-    return torch.backends.cudnn.flags(enabled=True, deterministic=True) if GPU else nullcontext()
-
-
-def tuned(objective, variants):
-    return [*peers.with_each_conv([objective]), *variants(objective)[1:]]
+def both_sides(steps, variants, **config):
+    """Ours and the peers', from steps(net, forms). The peers get cuDNN's search, and ours runs as `train` does."""
+    with cudnn(benchmark=True):
+        plain = steps(plain_model(**config), lambda x: [*peers.with_each_conv([x]), *variants(x)[1:]])
+    with cudnn(deterministic=True):
+        return steps(model(**config), lambda x: [x]), plain
 
 
 @pytest.mark.parametrize("precision", [one for one in DTYPES if one != "float16"])
@@ -50,10 +49,7 @@ def test_default_step(race, variants, note, stage, precision):
         objective = fast.Objective(net, fast.Identities(700).to(DEVICE), settings, dtype, stage == "matcher").train()
         return descents(forms(objective), fast.optimizers_for(objective, settings, dtype), batch, dtype)
 
-    with cudnn_search():
-        plain = steps(plain_model(**DEFAULT), lambda x: tuned(x, variants))
-    with as_in_a_run():
-        ours = steps(model(**DEFAULT), lambda x: [x])
+    ours, plain = both_sides(steps, variants, **DEFAULT)
     case = f"the {stage} stage, {precision}"
     race("A training step of the default model", case, ours, precision, graphs=False, tuned=plain)
     ours, plain = (min(peak_bytes(partial(step.func.descend, *batch)) for step in side) for side in (ours, plain))
@@ -66,15 +62,11 @@ def test_paper_step(race, variants, stream, pairs):
     offsets = torch.randint(-4, 5, (len(images), 2), device=DEVICE)
     batch, dtype = (images, offsets, each // 3 + each % 3, (each % 3 == 0).float()), getattr(torch, DTYPES[0])
 
-    def steps(make, forms):
-        net = make(streams=stream, dropout=0)
+    def steps(net, forms):
         optimizer = torch.optim.SGD(net.parameters(), 1e-4, 0.9, fused=True)
         return descents(forms(paper.Objective(net).train()), [optimizer], batch, dtype)
 
-    with cudnn_search():
-        plain = steps(plain_model, lambda x: tuned(x, variants))
-    with as_in_a_run():
-        ours = steps(model, lambda x: [x])
+    ours, plain = both_sides(steps, variants, streams=stream, dropout=0)
     race(
         "A step of the paper's recipe",
         f"{stream}, {pairs} pairs, {DTYPES[0]}",

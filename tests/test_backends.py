@@ -1,5 +1,6 @@
 """The choice of back end, and the kernels at the edges of a process and of 32 bits."""
 
+import itertools
 import multiprocessing
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from ppmn_fast import PyramidConv2d, PyramidMatching, explain, last_backends
-from ppmn_fast._C import library
+from ppmn_fast._C import library, products
 from ppmn_fast.functional import color_texture_maps
 from ppmn_fast.ops import chooser
 from ppmn_fast.ops.checks import faults
@@ -89,6 +90,30 @@ def test_with_amx_a_race_decides_who_multiplies(cpu_kernel, monkeypatch, tmp_pat
     assert routes == dict.fromkeys(["pyramid_conv2d", "fuse_pairs"], expected)
     exact = plain_head(head.float(), a[:3].float(), a[:3].float())
     assert (ours[[0, 1, 2], [0, 1, 2]] - exact).norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.filterwarnings("error")
+def test_frozen_layers_race_with_their_weights_packed(cpu_kernel, monkeypatch, tmp_path):
+    packings, pack_into = [], products.pack_into
+    monkeypatch.setattr(products, "pack_into", lambda *arguments: packings.append(pack_into(*arguments)))
+    times = itertools.cycle([2, 1, 2])
+
+    def clock(work):
+        packings.clear()
+        work()
+        assert not packings
+        return next(times)
+
+    racing = chooser.Chooser(clock, tmp_path / "choices.json")
+    monkeypatch.setattr(chooser, "chooser_for", lambda _: racing)
+    features = library.cpu_features() | {"amx", "neon"}
+    monkeypatch.setattr(library, "cpu_features", lambda: features)
+    head, a = PyramidMatching(256, (256,), (1,), 256), torch.randn(4, 256, 10, 5).bfloat16()
+    with torch.no_grad():
+        exact = plain_head(head, a.float(), a.float())
+        head.pack(torch.bfloat16)
+        assert (head.pairs(a, a, range(4), range(4)) - exact).norm() < 0.03 * exact.norm()
+    assert [("frozen" in key, route.backend) for key, route in racing.choices.items()] == [(True, "cpp")] * 2
 
 
 def _in_child(images, results):

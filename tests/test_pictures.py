@@ -1,7 +1,5 @@
 import os
 import struct
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ from PIL import Image
 from ppmn_fast.data.finding import find_pictures
 from ppmn_fast.data.pictures import PictureError, attempt, decode
 from ppmn_fast.data.synthetic import draw_person
+from tests.checks import python
 
 COLOR = draw_person(1, "east", 0).resize((50, 120))
 GRAY, PALETTE = COLOR.convert("L"), COLOR.quantize(64)
@@ -132,4 +131,4 @@ def later():
 
 threading.Thread(target=later).start()
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1, 2] [3]\n"
+    assert python("-c", script).stdout == "[1, 2] [3]\n"

@@ -72,6 +72,16 @@ def test_tiles_on_any_shape(cpu_kernel, shape, branches, dtype):
     assert_as_accurate(*problem(shape, *zip(*branches), 3, 1, cpu_kernel, dtype, "tiles"), 4, TILE_FLOOR)
 
 
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 22), st.integers(1, 22)),
+    branches=st.lists(st.tuples(st.integers(1, 70), st.integers(3, 13)), min_size=1, max_size=2),
+    sources=st.integers(1, 2),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_phases_on_any_shape(cpu_kernel, shape, branches, sources, dtype):
+    assert_as_accurate(*problem(shape, *zip(*branches), 3, sources, cpu_kernel, dtype, "phases"), 4)
+
+
 def test_a_large_map_takes_tiles_with_the_same_bits_at_any_thread_count(cpu_kernel, monkeypatch):
     monkeypatch.setattr("ppmn_fast._C.products.Plan.run", None)
     ours, plain, inputs, grad = problem((9, 64, 40, 20), (80,), (1,), 3, 1, cpu_kernel)

@@ -174,10 +174,11 @@ def chooser_for(device: torch.device) -> Chooser:
     return Chooser(partial(call_seconds, device), file)
 
 
-def describe(op: str, dtype: torch.dtype, inputs: Sequence[Tensor], *details: object) -> str:
+def describe(op: str, dtype: torch.dtype, inputs: Sequence[Tensor], *details: object, frozen: bool = False) -> str:
     """A problem's name."""
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    return " ".join([op, str(dtype), *map(str, details), "training" if trains else "inference"])
+    use = "training" if trains else "inference"
+    return " ".join([op, str(dtype), *map(str, details), "frozen" if frozen else use])
 
 
 @torch.compiler.assume_constant_result

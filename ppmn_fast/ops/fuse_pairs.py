@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppmn_fast.kernels.geometry import Pooling
 from ppmn_fast.ops import chooser, policy
-from ppmn_fast.ops.conventions import common_dtype, dense, maps_dtype, to_nhwc, working_dtype
+from ppmn_fast.ops.conventions import common_dtype, dense, to_nhwc, working_dtype
 from ppmn_fast.ops.dispatch import Route, choose, choose_for_inference, noted
 from ppmn_fast.ops.known_routes import remembered
 from ppmn_fast.ops.max_pool import max_pool
@@ -142,10 +142,22 @@ def _on_kernel(route: Route, pairing: Pairing, a: Tensor, b: Tensor, weight: Ten
     return pairing.finished(Pooling.of(a.shape[2], a.shape[3], pairing.pool).as_maps(out))
 
 
-def problem(pairing: Pairing, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> chooser.Problem:
+def _on_prepared(fusion: PreparedFusion, pairing: Pairing, a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+    maps = a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)
+    pairs = fusion.pairs(*maps, *pairing.indices(a, b), pairing.symmetric)
+    if pairing.averages_rows and fusion.can_average_rows:
+        return fusion.row_means(pairs, bias).to(a.dtype)
+    return pairing.finished(fusion.pooling.as_maps(fusion.forward(pairs, bias, None).to(a.dtype)))
+
+
+def problem(
+    pairing: Pairing, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor, frozen: bool = False
+) -> chooser.Problem:
+    """If `frozen`, a kernel packs its weight only on its first call, which is not timed."""
+    prepared: dict[Route, PreparedFusion] = {}
     inputs, total = [a, b, weight, bias], pairing.total(a, b)
     shapes = f"{index(a.shape[2])}x{index(a.shape[3])}", [index(size) for size in weight.shape]
-    name = chooser.describe(NAME, working_dtype(a), inputs, *shapes, pairing.pool, pairing.symmetric)
+    name = chooser.describe(NAME, working_dtype(a), inputs, *shapes, pairing.pool, pairing.symmetric, frozen=frozen)
 
     def function(route: Route, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         probes, gallery = pairing.indices(a, b)
@@ -153,16 +165,20 @@ def problem(pairing: Pairing, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor
         fewer = pairing._replace(chosen=some)
         if route.is_reference:
             return fewer.reference(a, b, lambda hidden: reference([hidden], [weight], [bias], [1]))
-        return _on_kernel(route, fewer, a, b, weight, bias)
+        if not frozen:
+            return _on_kernel(route, fewer, a, b, weight, bias)
+        if route not in prepared:
+            prepared[route] = PreparedFusion(route, weight, Pooling.of(a.shape[2], a.shape[3], pairing.pool), a.dtype)
+        return _on_prepared(prepared[route], fewer, a, b, bias.float())
 
     return chooser.Problem(name, total, function, inputs)
 
 
 def _for_these_pairs(
-    route: Route, auto: bool, pairing: Pairing, inputs: list[Tensor], dtype: torch.dtype, least: float
+    route: Route, auto: bool, pairing: Pairing, inputs: list[Tensor], dtype: torch.dtype, frozen: bool
 ) -> Route:
-    """The route once the number of pairs is known, of which a ready 3x3 weight needs at least `least`."""
-    a, b, weight, _ = inputs
+    """The route once the number of pairs is known."""
+    a, b, weight, bias = inputs
     if route.is_reference:
         return route
     # Compiled code may hold sizes as symbols, and `index` makes them constants.
@@ -171,8 +187,10 @@ def _for_these_pairs(
     if fewest < float("inf") and auto and policy.is_measured(route.backend, dtype):
         shapes = 3 if sizes[0][2] == 1 and dtype != torch.float32 else 1
         routes = chooser.routes_to_race(route.backend, route.backend == "cpp" and sizes[0][2] == 3, shapes)
-        return chooser.measured(problem(pairing, *inputs), routes)
-    if fewest > 1 and pairing.total(a, b) < (fewest if fewest == float("inf") else min(fewest, least)):
+        return chooser.measured(problem(pairing, a, b, weight, bias, frozen), routes)
+    if frozen and fewest < float("inf"):
+        fewest = min(fewest, policy.FEWEST_FROZEN_PAIRS)
+    if fewest > 1 and pairing.total(a, b) < fewest:
         return Route("reference", FEW_PAIRS)
     return route
 
@@ -194,7 +212,7 @@ def fuse_pairs(
             )
         dtype = common_dtype(a, inputs[1:])
         route = choose(NAME, backend, a.device, dtype, policy.against_fusion(weight))
-        return route if always else _for_these_pairs(route, backend == "auto", pairing, inputs, dtype, float("inf"))
+        return route if always else _for_these_pairs(route, backend == "auto", pairing, inputs, dtype, frozen=False)
 
     options = NAME, backend, always, pairing.total(a, b), pairing.pool, pairing.symmetric
     route = remembered(inputs, options, checked_route)
@@ -214,17 +232,10 @@ class FrozenFusion:
     def __call__(self, a: Tensor, b: Tensor, pairing: Pairing, backend: str) -> Tensor:
         route = choose_for_inference(NAME, backend, a, self.dtype, policy.against_fusion(self.weight))
         inputs = [a.to(self.weight.dtype), b.to(self.weight.dtype), self.weight, self.bias]
-        route = _for_these_pairs(route, backend == "auto", pairing, inputs, self.dtype, policy.FEWEST_FROZEN_PAIRS)
+        route = _for_these_pairs(route, backend == "auto", pairing, inputs, self.dtype, frozen=True)
         if noted(NAME, route).is_reference:
             return pairing.reference(inputs[0], inputs[1], lambda hidden: self._conv(hidden, None, False, backend))
         pooling = Pooling.of(a.shape[2], a.shape[3], pairing.pool)
         if (route, pooling) not in self._prepared:
             self._prepared.setdefault((route, pooling), PreparedFusion(route, self.weight, pooling, self.dtype))
-        fusion = self._prepared[route, pooling]
-        a, b = inputs[:2]
-        maps = a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)
-        pairs = fusion.pairs(*maps, *pairing.indices(a, b), pairing.symmetric)
-        if pairing.averages_rows and fusion.can_average_rows:
-            return fusion.row_means(pairs, self._float_bias).to(maps_dtype(self.dtype))
-        out = fusion.forward(pairs, self._float_bias, None)
-        return pairing.finished(pooling.as_maps(out.to(maps_dtype(self.dtype))))
+        return _on_prepared(self._prepared[route, pooling], pairing, inputs[0], inputs[1], self._float_bias)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ppmn_fast._C import library, tiles
 from ppmn_fast._C.products import PANEL
 from ppmn_fast.kernels import fourier
-from ppmn_fast.kernels.geometry import Branch, branches_of
+from ppmn_fast.kernels.geometry import Branch, branches_of, strided
 from ppmn_fast.ops.conventions import working_dtype
 
 LARGEST_SPECTRAL_MAP = 256  # positions; the transform's cost grows faster than the map
@@ -145,6 +145,14 @@ def _spectral_cost(backend: str, branch: Branch, shape: Shape, dtype: torch.dtyp
     return products * (1 + (300 if ready else 600) / images + 300 * narrowness)
 
 
+def _phases_cost(branch: Branch, shape: Shape, dtype: torch.dtype) -> float:
+    """Of the spectral algorithm on each phase of a map that is too large for it, with the copies in and out."""
+    images, height, width, channels = shape
+    count, rows, columns = branch.rate**2, strided(height, branch.rate), strided(width, branch.rate)
+    each = _spectral_cost("cpp", branch._replace(rate=1), (count * images, rows, columns, channels), dtype, False)
+    return count * (each + 60 * rows * columns * (1 / channels + 1 / branch.width))
+
+
 def _costs(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, frozen: bool, joined: bool) -> Costs:
     """Of each algorithm but the direct one that can run this branch."""
     if (branch.size, branch.stride) != (3, 1):
@@ -152,6 +160,8 @@ def _costs(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, froze
     costs = {"spectral": _spectral_cost(backend, branch, shape, dtype, frozen and keeps_spectrum(branch, shape, dtype))}
     if backend == "cpp" and not joined and min(shape[3], branch.width) >= 32:
         costs["tiles"] = _tiles_cost(branch, shape, dtype, frozen)
+    if backend == "cpp" and not frozen and shape[1] * shape[2] > LARGEST_SPECTRAL_MAP:
+        costs["phases"] = _phases_cost(branch, shape, dtype)
     return costs
 
 
@@ -173,13 +183,19 @@ def _expected_gain(
     for branch in pyramid:
         real, taps = branch.real_taps(height, width), branch.size**2
         used = library.compute_dtype(dtype, channels, branch.width)
-        products = min([real, *_costs("cpp", branch, shape, used, False, joined).values()])
+        costs = _costs("cpp", branch, shape, used, False, joined)
+        products = min([real, *costs.values()])
+        # The spectral algorithm's cost already holds its trips over maps, which are small.
+        trips = 0 if products == costs.get("spectral") else 80
+        if is_planar:
+            trips += 70
         if used != library.compute_dtype(dtype):  # an odd depth takes float32
             products *= 2
-        traffic = (150 if is_planar else 80) * height * width * (1 / channels + 1 / branch.width)
+        traffic = trips * height * width * (1 / channels + 1 / branch.width)
         columns = branch.width + -branch.width % (PANEL // 2)
         ours += columns * products + branch.width * (80 * taps / images + beside_products * traffic)
-        padding = (0.8 if trains else 0.25) * (taps * height * width - real)
+        padding = taps * height * width - real
+        padding = 0.8 * padding if trains else 0.25 * min(padding, real)
         theirs += branch.width * (real + padding + their_packing * taps / images)
     return theirs / ours
 
@@ -199,7 +215,7 @@ def spectral_pays(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype
 
 @lru_cache(maxsize=1024)
 def algorithm_for(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, frozen: bool, joined: bool) -> str:
-    """The cheapest of "direct", "padded", "spectral" and "tiles". `joined` is whether there are two inputs.
+    """The cheapest of "direct", "padded", "spectral", "phases" and "tiles". `joined` is whether there are two inputs.
 
     In int8 it does not depend on the batch, so that a picture's result does not either.
     """

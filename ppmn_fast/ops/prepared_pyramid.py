@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,10 +10,12 @@ from torch import Tensor
 from ppmn_fast._C import padded, tiles
 from ppmn_fast.kernels import fourier
 from ppmn_fast.kernels.geometry import Branch, branches_of, strided
-from ppmn_fast.ops import policy
+from ppmn_fast.ops import phases, policy
 from ppmn_fast.ops.backend import Branches, product_kernels
 from ppmn_fast.ops.dispatch import Route
 from ppmn_fast.ops.spectral_steps import chunks, multiplied, transformed
+
+Steps = dict[str, Callable[..., None]]
 
 
 def _part(x: Tensor | None, branch: Branch) -> Any:
@@ -85,9 +87,9 @@ class PreparedPyramid:
             elif algorithm == "padded":
                 padded.convolve(sources[0], self._padded(branches), branches, out, bias, relu, addend)
             else:
-                run = self._tiles_forward if algorithm == "tiles" else self._spectral_forward
+                run = self._FORWARD[algorithm]
                 for branch in branches:
-                    run(branch, sources, _part(out, branch), _part(bias, branch), relu, _part(addend, branch))
+                    run(self, branch, sources, _part(out, branch), _part(bias, branch), relu, _part(addend, branch))
         return out
 
     def _packed(self, branches: Branches, transposed: bool = False) -> Any:
@@ -104,6 +106,16 @@ class PreparedPyramid:
     def _tiles_forward(self, branch: Branch, sources: Sequence[Tensor], out: Tensor, *finish: Any) -> None:
         packed = self._once(("tiles", branch), lambda: tiles.weights(self.weights[branch], self.dtype))
         tiles.convolve(sources[0], packed, branch.rate, out, *finish)
+
+    def _undilated(self, branch: Branch) -> "PreparedPyramid":
+        return PreparedPyramid(self.route._replace(algorithm="spectral"), [self.weights[branch]], [1], self.dtype)
+
+    def _phases_forward(
+        self, branch: Branch, sources: Sequence[Tensor], out: Tensor, bias: Tensor | None, relu: bool, addend: None
+    ) -> None:
+        """Only a frozen layer has an addend, and it does not come here."""
+        inputs = [phases.split(x, branch.rate) for x in sources]
+        phases.join(self._undilated(branch).forward(inputs, bias, relu), branch.rate, out)
 
     def _spectral_forward(
         self, branch: Branch, sources: Sequence[Tensor], out: Tensor, bias: Tensor | None, relu: bool, addend: Any
@@ -138,10 +150,10 @@ class PreparedPyramid:
                     self.kernels.weight_grad(grad, sources, branches, w_grad)
                 adds = True
                 continue
-            run = self._tiles_backward if algorithm == "tiles" else self._spectral_backward
+            run = self._BACKWARD[algorithm]
             for branch in branches:
                 own_rows = None if w_grad is None else w_grad[branch.channels]
-                run(branch, _part(grad, branch), sources, x_grad, own_rows, adds)
+                run(self, branch, _part(grad, branch), sources, x_grad, own_rows, adds)
                 adds = True
 
     def _tiles_backward(
@@ -152,6 +164,15 @@ class PreparedPyramid:
             tiles.convolve(grad, packed, branch.rate, x_grad, addend=x_grad if adds else None)
         if w_grad is not None:
             tiles.weight_grad(grad, sources[0], branch.rate, w_grad)
+
+    def _phases_backward(
+        self, branch: Branch, grad: Tensor, sources: Sequence[Tensor], x_grad: Any, w_grad: Any, adds: bool
+    ) -> None:
+        grads, *inputs = (phases.split(x, branch.rate) for x in (grad, *sources))
+        own = None if x_grad is None else self.kernels.empty(grads, *grads.shape[:3], self.channels)
+        self._undilated(branch).backward(grads, inputs, own, w_grad)
+        if own is not None:
+            phases.join(own, branch.rate, x_grad, adds=adds)
 
     def _spectral_backward(
         self, branch: Branch, grad: Tensor, sources: Sequence[Tensor], x_grad: Any, w_grad: Any, adds: bool
@@ -172,3 +193,7 @@ class PreparedPyramid:
                 kernels.add_weight_grad(
                     steps.weight_grad, spectrum, self._input_spectrum(steps, sources, chunk), w_grad
                 )
+
+    # The algorithms that take one branch at a time.
+    _FORWARD: ClassVar[Steps] = {"tiles": _tiles_forward, "phases": _phases_forward, "spectral": _spectral_forward}
+    _BACKWARD: ClassVar[Steps] = {"tiles": _tiles_backward, "phases": _phases_backward, "spectral": _spectral_backward}

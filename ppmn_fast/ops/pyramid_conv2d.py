@@ -99,15 +99,22 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _reference_grads(
-    grad: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int]
-) -> tuple[Tensor, Tensor]:
+    grad: Tensor,
+    sources: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    for_input: bool,
+    for_weights: bool,
+    rates: Sequence[int],
+) -> tuple[Any, Any]:
     """As `_compute_grads`, in ops that have gradients of their own."""
     x, x_grads, w_grads = torch.cat(list(sources), 3).permute(0, 3, 1, 2), [], []
     for weight, part, rate in zip(weights, grad.permute(0, 3, 1, 2).split([len(w) for w in weights], 1), rates):
         options = {"padding": rate * (weight.shape[2] // 2), "dilation": rate}
-        x_grads.append(conv2d_input(x.shape, weight.to(x.dtype), part, **options))
-        w_grads.append(conv2d_weight(x, weight.shape, part, **options))
-    return torch.stack(x_grads).sum(0).permute(0, 2, 3, 1), torch.cat(w_grads).flatten(2).mT
+        if for_input:
+            x_grads.append(conv2d_input(x.shape, weight.to(x.dtype), part, **options).permute(0, 2, 3, 1))
+        if for_weights:
+            w_grads.append(conv2d_weight(x, weight.shape, part, **options).flatten(2).mT)
+    return sum(x_grads), torch.cat(w_grads) if for_weights else None
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -115,11 +122,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     sources, weights = saved[: -len(ctx.rates)], saved[-len(ctx.rates) :]
     if output is not None:
         grad = torch.ops.aten.threshold_backward(grad, output, 0)
-    if torch.is_grad_enabled():  # which is what create_graph=True asks for
-        x_grad, w_grad = _reference_grads(grad, sources, weights, ctx.rates)
-    else:
-        x_grad, w_grad = _grads(grad, sources, weights, *ctx.wanted, ctx.rates, *ctx.route)
     for_input, for_weights = ctx.wanted
+    if torch.is_grad_enabled():  # which is what create_graph=True asks for
+        x_grad, w_grad = _reference_grads(grad, sources, weights, for_input, for_weights, ctx.rates)
+    else:
+        x_grad, w_grad = _grads(grad, sources, weights, for_input, for_weights, ctx.rates, *ctx.route)
     x_grads = list(x_grad.chunk(len(sources), 3)) if for_input else [None] * len(sources)
     w_grads = [None] * len(weights)
     if for_weights:
@@ -175,15 +182,28 @@ def _run(
     return out.permute(0, 3, 1, 2)
 
 
-def problem(sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int]) -> chooser.Problem:
+def _on_prepared(pyramid: PreparedPyramid, x: Tensor, bias: Tensor | None, relu: bool, addend: Tensor | None) -> Tensor:
+    addend = None if addend is None else to_nhwc(addend, pyramid.maps_dtype)
+    return pyramid.forward([to_nhwc(x, pyramid.maps_dtype)], bias, relu, addend).permute(0, 3, 1, 2)
+
+
+def problem(
+    sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int], frozen: bool = False
+) -> chooser.Problem:
+    """If `frozen`, a kernel packs its weights only on its first call, which is not timed."""
     inputs, count = [*sources, *weights], len(sources)
+    prepared: dict[Route, PreparedPyramid] = {}
 
     def function(route: Route, *tensors: Tensor) -> Tensor:
-        return _run(route, tensors[:count], tensors[count:], [None] * len(rates), rates, False)
+        if route.is_reference or not frozen:
+            return _run(route, tensors[:count], tensors[count:], [None] * len(rates), rates, False)
+        if route not in prepared:
+            prepared[route] = PreparedPyramid(route, weights, rates, sources[0].dtype, frozen=True)
+        return _on_prepared(prepared[route], tensors[0], None, False, None)
 
     shapes = [[index(size) for size in weight.shape] for weight in weights]
     details = f"{count} x {index(sources[0].shape[2])}x{index(sources[0].shape[3])}", shapes, list(rates)
-    name = chooser.describe(NAME, working_dtype(sources[0]), inputs, *details)
+    name = chooser.describe(NAME, working_dtype(sources[0]), inputs, *details, frozen=frozen)
     return chooser.Problem(name, sources[0].shape[0], function, inputs)
 
 
@@ -196,11 +216,11 @@ def _candidates(backend: str, branches: tuple[Branch, ...], shape: tuple[int, ..
 
 
 def _measured(
-    backend: str, sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int], dtype: torch.dtype
+    backend: str, sources: Sequence[Tensor], weights: Sequence[Tensor], rates: Sequence[int], frozen: bool = False
 ) -> Route:
-    shape = *sources[0].shape[2:], weights[0].shape[1]
+    shape, dtype = (*sources[0].shape[2:], weights[0].shape[1]), working_dtype(sources[0])
     routes = [] if torch.compiler.is_compiling() else _candidates(backend, branches_of(weights, rates), shape, dtype)
-    return chooser.measured(problem(sources, weights, rates), routes)
+    return chooser.measured(problem(sources, weights, rates, frozen), routes)
 
 
 def convolve(
@@ -223,7 +243,7 @@ def convolve(
         dtype = common_dtype(sources[0], tensors[1:])
         route = choose(NAME, backend, sources[0].device, dtype, policy.against_convolution(sources, weights, rates))
         if backend == "auto" and policy.is_measured(route.backend, dtype):
-            return _measured(route.backend, sources, weights, rates, dtype)
+            return _measured(route.backend, sources, weights, rates)
         return route if algorithm == "auto" else Route(route.backend, route.reason, algorithm)
 
     options = NAME, backend, algorithm, len(sources), len(weights), repr(rates), *[bias is None for bias in biases]
@@ -265,7 +285,7 @@ class FrozenPyramid:
         )
         route = choose_for_inference(NAME, backend, x, self.dtype, objection)
         if backend == "auto" and policy.is_measured(route.backend, self.dtype):
-            return _measured(route.backend, [x.to(self.dtype)], self.weights, self.rates, self.dtype)
+            return _measured(route.backend, [x.to(self.dtype)], self.weights, self.rates, frozen=True)
         return route
 
     def __call__(self, x: Tensor, addend: Tensor | None, relu: bool, backend: str) -> Tensor:
@@ -282,7 +302,4 @@ class FrozenPyramid:
         if route not in self._prepared:
             new = PreparedPyramid(route, self.weights, self.rates, self.dtype, frozen=True, stride=self.stride)
             self._prepared.setdefault(route, new)
-        pyramid = self._prepared[route]
-        addend = None if addend is None else to_nhwc(addend, pyramid.maps_dtype)
-        out = pyramid.forward([to_nhwc(x, pyramid.maps_dtype)], self._bias, relu, addend)
-        return out.to(self.maps_dtype).permute(0, 3, 1, 2)
+        return _on_prepared(self._prepared[route], x, self._bias, relu, addend).to(self.maps_dtype)
