@@ -23,12 +23,31 @@ struct Range {
   }
 };
 
+// to[k] = from[k] * inverse + offset, where `offset` holds ROUNDER.
+INLINE void put_codes(Int8* to, const float* from, Index count, float inverse, float offset) {
+  const auto codes = [=](Index at, Index left)
+                         INLINE_LAMBDA { return (Ints)(load(from + at, left) * inverse + offset); };
+  Index at = 0;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // AVX2 cannot narrow a vector in one step, but four can share the steps.
+  for (; at + 4 * LANES <= count; at += 4 * LANES) {
+    const auto part = [=](int k) INLINE_LAMBDA { return (__m256i)(codes(at + k * LANES, LANES) & 255); };
+    const __m256i bytes =
+        _mm256_packus_epi16(_mm256_packs_epi32(part(0), part(1)), _mm256_packs_epi32(part(2), part(3)));
+    _mm256_storeu_si256((__m256i*)(to + at),
+                        _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+#endif
+  for (; at < count; at += LANES) write(to + at, low_bytes(codes(at, count - at)), count - at);
+}
+
 // Writes floats as T.
 template <class T>
 struct Coder {
   RowScale scale = {};
   explicit Coder(const Range&) {}
   INLINE void put(T* to, Floats x, Index count = LANES) const { store(to, x, count); }
+  INLINE void put_all(T* to, const T* from, Index count) const { std::copy_n(from, count, to); }
 };
 
 // Zero has a code of its own, so padding is exact. 254 steps leave room for that shift.
@@ -45,6 +64,7 @@ struct Coder<Int8> {
   INLINE void put(Int8* to, Floats x, Index count = LANES) const {
     write(to, low_bytes((Ints)(x * inverse + offset)), count);
   }
+  INLINE void put_all(Int8* to, const float* from, Index count) const { put_codes(to, from, count, inverse, offset); }
 };
 
 // Contiguous maps that are `width` wide, with `border` zeros on each side. Rows of the copy are `pitch` bytes apart.
@@ -73,8 +93,7 @@ void pad(const Maps x, const Padding padding, char* out, RowScale* scales, int t
           continue;
         }
         std::fill_n(to, margin, zero[0]);
-        for (Index at = 0; at < length; at += LANES)
-          coder.put(to + margin + at, load(from + y * length + at, length - at), length - at);
+        coder.put_all(to + margin, from + y * length, length);
         std::fill(to + margin + length, to + pitch, zero[0]);
       }
     }

@@ -100,8 +100,8 @@ inline void quantise_tile(const float* values, Index stride, Index depth, int pr
     Floats peaks[LANES] = {};
     for (int f = 0; f < count; ++f) {
       Ints peak = {};
-      for (Index c = 0; c < depth; c += LANES)
-        peak = larger(peak, (Ints)absolute(load(values + (first + f) * stride + c)));
+      UNROLLED for (Index c = 0; c < depth; c += LANES) peak =
+          larger(peak, (Ints)absolute(load(values + (first + f) * stride + c)));
       peaks[f] = (Floats)peak;
     }
     transpose(peaks);
@@ -111,10 +111,7 @@ inline void quantise_tile(const float* values, Index stride, Index depth, int pr
     store(steps, (Floats)peak * (1.f / 127) + 1e-30f), store(inverses, 1 / load(steps));
     for (int f = 0; f < count; ++f) {
       scales[(first + f) * scale_pitch] = {-128 * steps[f], steps[f]};
-      const float *from = values + (first + f) * stride, inverse = inverses[f];
-      Int8* to = out + (first + f) * pitch;
-      for (Index c = 0; c < depth; c += LANES)
-        write(to + c, low_bytes((Ints)(load(from + c) * inverse + (ROUNDER + 128))));
+      put_codes(out + (first + f) * pitch, values + (first + f) * stride, depth, inverses[f], ROUNDER + 128);
     }
   }
 }

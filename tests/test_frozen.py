@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -64,6 +65,17 @@ def test_a_replay_runs_no_layer_and_gives_a_plain_calls_bits(config, device, mon
     monkeypatch.setattr(PackedPyramid, "forward", None)
     results += [frozen.score(a, b) for a, b in inputs[2:]]
     assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.parametrize("most_copied", [1 << 24, 0], ids=["replayed", "too much to copy"])
+def test_whole_batches_have_a_plain_calls_bits(model, monkeypatch, most_copied):
+    monkeypatch.setattr("ppmn_fast._C.recording.MOST_COPIED_BYTES", most_copied)
+    images, frozen = pictures(96), model.freeze()
+    embeddings = frozen.embed(images)
+    assert torch.equal(embeddings[32:], torch.cat([model.freeze().embed(part) for part in images[32:].split(32)]))
+    with patch.object(PackedPyramid, "forward", autospec=True, side_effect=PackedPyramid.forward) as forward:
+        assert torch.equal(frozen.embed(images[:32]), embeddings[:32])
+    assert forward.called == (most_copied == 0)
 
 
 def test_threads_share_a_frozen_model(model):

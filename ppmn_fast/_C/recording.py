@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Step = Callable[[], object]
 FROM_INDICES = ("floor_divide", "remainder")  # how the indices of all pairs are made from a range
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
+MOST_COPIED_BYTES = 16 << 20  # a replay copies each result of PyTorch's, which past this costs more than Python does
 
 
 def _memory(x: Tensor) -> int:
@@ -39,12 +40,11 @@ class Recording(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.repeatable = True
+        self.repeatable, self._copied_bytes = True, 0
         self._steps: list[Step] = []
         self._kept: list[object] = []
-        self._indices: set[int] = (
-            set()
-        )  # the memory of ranges and what follows from them, which are the same on every call
+        # The memory of ranges and of what follows from them, which are the same on every call.
+        self._indices: set[int] = set()
         self._spare: dict[int, list[np.ndarray]] = defaultdict(list)
 
     def add_launch(self, launch: Step, tables: object) -> None:
@@ -62,7 +62,7 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         out, name = op(*arguments, **(options or {})), op.overloadpacket.__name__
-        if torch.Tag.inplace_view in op.tags:
+        if not self.repeatable or torch.Tag.inplace_view in op.tags:
             self.repeatable = False
         elif op._schema.is_mutable:
             self._steps.append(partial(op, *arguments, **(options or {})))
@@ -74,8 +74,12 @@ class Recording(TorchDispatchMode):
         elif name == "arange" or (name in FROM_INDICES and self._are_constant(arguments)):
             self._indices.add(_memory(out))
             self._kept.append(out)
+        elif op is torch.ops.aten.cat.default:  # which may be large, so it is not made twice
+            self._steps.append(partial(torch.cat, *arguments, **(options or {}), out=out))
         elif isinstance(out, Tensor):
             self._steps.append(partial(_run_into, out, op, arguments, options or {}))
+            self._copied_bytes += out.nbytes
+            self.repeatable = self._copied_bytes <= MOST_COPIED_BYTES
         elif op is not torch.ops.aten.promote_types.default:  # a value that Python may branch on, or several results
             self.repeatable = False
         return out

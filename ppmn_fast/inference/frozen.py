@@ -21,7 +21,7 @@ from ppmn_fast.ops.backend import obstacle
 from ppmn_fast.ops.conventions import maps_dtype
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8)
-MOST_REPLAYED_PICTURES = 12  # beyond these, Python's share of a call is small
+MOST_REPLAYED_PICTURES = 12
 MOST_REPLAYED_BYTES = 2 << 20  # of maps over all pairs, for a replay has to copy its inputs
 
 
@@ -79,11 +79,10 @@ class FrozenPPMN(Scorer, Prepares):
 
     def encode_batch(self, images: Tensor, sides: Sequence[str]) -> Encoding:
         plain = super().encode_batch
-        if (
-            torch.compiler.is_compiling()
-            or not 0 < len(images) <= MOST_REPLAYED_PICTURES
-            or self.backend == "reference"
-        ):
+        if torch.compiler.is_compiling() or self.backend == "reference":
+            return plain(images, sides)
+        # Each replayed size keeps its buffers, so of the large ones only a whole batch is.
+        if not 0 < len(images) <= MOST_REPLAYED_PICTURES and len(images) != self.batch:
             return plain(images, sides)
         key = "encode", self.backend, *sides
         *maps, embedding, evidence = self.prepared()(key, lambda x: plain(x, sides).tensors(), [images])

@@ -1,4 +1,4 @@
-"""Small calls of a frozen model as one launch: a CUDA graph on a GPU, and a list of C++ calls on a CPU."""
+"""Repeated calls of a frozen model as one launch: a CUDA graph on a GPU, and a list of C++ calls on a CPU."""
 
 import threading
 from collections import OrderedDict
@@ -23,12 +23,16 @@ class _Replay:
     def __call__(self, function: Function, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self.calls += 1
         if self.calls == 2:
-            self.inputs = [x.clone() for x in inputs]
-            self.run, self.outputs = record(lambda: function(*self.inputs), inputs[0].device)
-        if self.run is None:
+            own = [x.clone() for x in inputs]
+            self.run, outputs = record(lambda: function(*own), inputs[0].device)
+            if self.run is None:
+                return outputs
+            self.inputs, self.outputs = own, outputs
+        elif self.run is None:
             return function(*inputs)
-        torch._foreach_copy_(self.inputs, list(inputs))
-        self.run()
+        else:
+            torch._foreach_copy_(self.inputs, list(inputs))
+            self.run()
         return [x.clone() for x in self.outputs]
 
 

@@ -22,7 +22,7 @@ def may_record(x: Tensor) -> bool:
 
 
 def record(work: Work, device: torch.device) -> tuple[Callable[[], object] | None, Sequence[Tensor]]:
-    """What runs `work` again, and the outputs that it fills. The first is None if the work cannot be repeated."""
+    """Does the work. Returns what runs it again, or None if nothing can, and the outputs that it fills."""
     if device.type == "cpu":
         with recording.recorded() as noted:
             outputs = work()
@@ -35,5 +35,6 @@ def record(work: Work, device: torch.device) -> tuple[Callable[[], object] | Non
         ):
             outputs = work()
     except RuntimeError:  # a few backbones wait for the GPU, which a graph cannot hold
-        return None, []
+        return None, work()
+    graph.replay()  # a capture runs nothing
     return graph.replay, outputs
