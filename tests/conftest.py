@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from ppmn_fast import load, open_dataset, train
 from ppmn_fast._C import library
 from ppmn_fast.data.synthetic import write_people
-from ppmn_fast.ops import dispatch
+from ppmn_fast.ops import blueprint, dispatch
 from ppmn_fast.ops.known_routes import forget_routes
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -72,7 +72,8 @@ def dtype(request):
 def seeded():
     torch.manual_seed(0)
     forget_routes()  # a test may change the rules
-    dispatch._decide.cache_clear()
+    for cached in (dispatch._decide, blueprint.product_dtype, blueprint.by_algorithm):
+        cached.cache_clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,7 @@ from ppmn_fast.ops.conventions import in_format_of
 from ppmn_fast.ops.max_pool import max_pool
 from ppmn_fast.ops.norm_peaks import norm_peaks
 from ppmn_fast.ops.norm_pool import Norm, norm_pool
-from ppmn_fast.ops.pyramid_conv2d import convolve
+from ppmn_fast.ops.pyramid_conv2d import convolve, is_left_to_pytorch
 
 
 class OnKernels(nn.Module):
@@ -51,6 +51,8 @@ class Conv2d(OnKernels, nn.Conv2d):
         backend = self.backend_for("pyramid_conv2d")
         out = self.siblings.output(self, input, backend) if self.siblings else None
         if out is None:
+            if is_left_to_pytorch(input, self.weight, self.dilation[0], backend):
+                return super().forward(input)
             out = convolve([input], [self.weight], [self.bias], self.dilation[:1], backend=backend)
         return in_format_of(out, input, self.weight)
 

@@ -5,7 +5,6 @@ A rule reads the batch size only outside torch.compile, where a new size would c
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from operator import index
 
 import torch
@@ -24,6 +23,7 @@ NARROW = "the layer is too narrow to fill the kernel's blocks"
 # What an estimate must reach, for it is rough. With a backward pass it errs on the low side.
 SURE_GAIN, SURE_GAIN_IN_TRAINING = 1.15, 1.05
 CALL_COST = 6e6  # Python's share of a call, in products
+SEPARATE_BRANCHES = 1.3  # what PyTorch loses by a call for each branch, and by joining their results
 USUAL_BATCH, USUAL_SIDE = 64, 28
 Shape = tuple[int, ...]  # [N, H, W, C]
 Costs = dict[str, float]
@@ -195,9 +195,9 @@ def _expected_gain(
         columns = branch.width + -branch.width % (PANEL // 2)
         ours += columns * products + branch.width * (80 * taps / images + beside_products * traffic)
         padding = taps * height * width - real
-        padding = 0.8 * padding if trains else 0.25 * min(padding, real)
-        theirs += branch.width * (real + padding + their_packing * taps / images)
-    return theirs / ours
+        wasted = 0.8 * padding if trains else 0.25 * min(padding, real)
+        theirs += branch.width * (real + wasted + their_packing * taps / images)
+    return theirs / ours * (SEPARATE_BRANCHES if len(pyramid) > 1 else 1)
 
 
 def keeps_spectrum(branch: Branch, shape: Shape, dtype: torch.dtype) -> bool:
@@ -213,7 +213,6 @@ def spectral_pays(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype
     return _spectral_cost(backend, branch, shape, dtype, ready) < 0.85 * branch.real_taps(*shape[1:3])
 
 
-@lru_cache(maxsize=1024)
 def algorithm_for(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype, frozen: bool, joined: bool) -> str:
     """The cheapest of "direct", "padded", "spectral", "phases" and "tiles". `joined` is whether there are two inputs.
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ppmn_fast.kernels import fourier
 from ppmn_fast.kernels.geometry import PairGrads, Pairs, Pooling
 from ppmn_fast.ops.backend import product_kernels
-from ppmn_fast.ops.conventions import dense
+from ppmn_fast.ops.conventions import dense, maps_dtype
 from ppmn_fast.ops.dispatch import Route
 from ppmn_fast.ops.spectral_steps import chunks, multiplied, transformed
 
@@ -23,7 +23,7 @@ class PreparedFusion:
         self.weight, self.pooling, self.total = weight, pooling, total
         self.outputs, self.channels, size, _ = weight.shape
         self.dtype = self.kernels.compute_dtype(dtype, self.outputs, self.channels)
-        self.maps_dtype = torch.float32 if self.dtype == torch.int8 else self.dtype
+        self.maps_dtype = maps_dtype(self.dtype)
         self.steps = fourier.transforms(pooling.height, pooling.width, 1) if size == 3 else None
         self.can_average_rows = route.backend == "cpp" and size == 1
         self._packed: list[object] = []

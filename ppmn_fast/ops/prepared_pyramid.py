@@ -1,6 +1,5 @@
 """Runs a pyramid on a back end's kernels, each branch by its cheapest algorithm. Maps are contiguous [N, H, W, C]."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
@@ -10,8 +9,9 @@ from torch import Tensor
 from ppmn_fast._C import padded, tiles
 from ppmn_fast.kernels import fourier
 from ppmn_fast.kernels.geometry import Branch, branches_of, strided
-from ppmn_fast.ops import phases, policy
+from ppmn_fast.ops import blueprint, phases, policy
 from ppmn_fast.ops.backend import Branches, product_kernels
+from ppmn_fast.ops.conventions import maps_dtype
 from ppmn_fast.ops.dispatch import Route
 from ppmn_fast.ops.spectral_steps import chunks, multiplied, transformed
 
@@ -39,17 +39,11 @@ class PreparedPyramid:
         stride: int = 1,
     ) -> None:
         self.route, self.kernels = route, product_kernels(route.backend, route.variant)
-        self.weights = dict(zip(branches_of(weights, rates, stride), weights))
-        self.frozen, self.stride = frozen, stride
-        self.channels, self.outputs = weights[0].shape[1], sum(branch.width for branch in self.weights)
-        depths = [self.channels // inputs, *(branch.width for branch in self.weights)]
-        if frozen:  # no gradient sums over the outputs, and a stem's padded rows may have any length
-            depths = [] if self.channels < 16 and max(rates) == 1 else depths[:1]
-        self.dtype = self.kernels.compute_dtype(dtype, *depths)
-        if dtype == torch.int8 and max(rates) > 1 and self.channels % 4:
-            self.dtype = torch.float32
-        self.maps_dtype = torch.float32 if self.dtype == torch.int8 else self.dtype
-        self._groups: dict[torch.Size, dict[str, Branches]] = {}
+        self.branches, self.frozen, self.stride = branches_of(weights, rates, stride), frozen, stride
+        self.weights = dict(zip(self.branches, weights))
+        self.channels, self.outputs = weights[0].shape[1], self.branches[-1].channels.stop
+        self.dtype = blueprint.product_dtype(route.backend, self.branches, self.channels, inputs, dtype, frozen)
+        self.maps_dtype = maps_dtype(self.dtype)
         self._prepared: dict[Hashable, Any] = {}
 
     def _once(self, key: Hashable, prepare: Callable[[], Any]) -> Any:
@@ -57,22 +51,9 @@ class PreparedPyramid:
             self._prepared.setdefault(key, prepare())  # a thread that loses the race must use the winner's
         return self._prepared[key]
 
-    def _algorithm(self, branch: Branch, sources: Sequence[Tensor]) -> str:
-        if self.route.algorithm != "auto":
-            return self.route.algorithm if (branch.size, branch.stride) == (3, 1) else "direct"
+    def _by_algorithm(self, sources: Sequence[Tensor]) -> dict[str, Branches]:
         shape = (*sources[0].shape[:3], self.channels)
-        if self.frozen and self.channels % 2 and self.dtype == torch.bfloat16 and self.route.backend == "cpp":
-            return "padded"
-        return policy.algorithm_for(self.route.backend, branch, shape, self.dtype, self.frozen, len(sources) > 1)
-
-    def by_algorithm(self, sources: Sequence[Tensor]) -> dict[str, Branches]:
-        """The branches that take each algorithm, the direct ones first."""
-        if sources[0].shape not in self._groups:
-            groups: dict[str, Branches] = defaultdict(tuple)
-            for branch in self.weights:
-                groups[self._algorithm(branch, sources)] += (branch,)
-            self._groups[sources[0].shape] = dict(sorted(groups.items()))
-        return self._groups[sources[0].shape]
+        return blueprint.by_algorithm(self.route, self.branches, shape, self.dtype, self.frozen, len(sources) > 1)
 
     def forward(
         self, sources: Sequence[Tensor], bias: Tensor | None, relu: bool, addend: Tensor | None = None
@@ -81,7 +62,7 @@ class PreparedPyramid:
         images, height, width, _ = sources[0].shape
         rows, columns = strided(height, self.stride), strided(width, self.stride)
         out = self.kernels.empty(sources[0], images, rows, columns, self.outputs)
-        for algorithm, branches in self.by_algorithm(sources).items() if images else ():
+        for algorithm, branches in self._by_algorithm(sources).items() if images else ():
             if algorithm == "direct":
                 self.kernels.convolve(sources, self._packed(branches), branches, out, bias, relu, addend)
             elif algorithm == "padded":
@@ -142,7 +123,7 @@ class PreparedPyramid:
     def backward(self, grad: Tensor, sources: Sequence[Tensor], x_grad: Tensor | None, w_grad: Tensor | None) -> None:
         """Fills the gradients that are given: [N, H, W, channels] and [outputs, taps, channels]."""
         adds = False  # to the input's gradient, once a branch has filled it
-        for algorithm, branches in self.by_algorithm(sources).items():
+        for algorithm, branches in self._by_algorithm(sources).items():
             if algorithm == "direct":
                 if x_grad is not None:
                     self.kernels.input_grad(grad, self._packed(branches, transposed=True), branches, x_grad)

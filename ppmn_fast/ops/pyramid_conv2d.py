@@ -223,6 +223,32 @@ def _measured(
     return chooser.measured(problem(sources, weights, rates, frozen), routes)
 
 
+def _checked_route(
+    sources: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    biases: Biases,
+    rates: Sequence[int],
+    backend: str,
+    algorithm: str = "auto",
+) -> Route:
+    if not torch.jit.is_tracing():  # where sizes are tensors
+        _check(sources, weights, biases, rates)
+    dtype = common_dtype(sources[0], [*sources[1:], *weights, *(bias for bias in biases if bias is not None)])
+    route = choose(NAME, backend, sources[0].device, dtype, policy.against_convolution(sources, weights, rates))
+    if backend == "auto" and policy.is_measured(route.backend, dtype):
+        return _measured(route.backend, sources, weights, rates)
+    return route if algorithm == "auto" else Route(route.backend, route.reason, algorithm)
+
+
+def is_left_to_pytorch(x: Tensor, weight: Tensor, rate: int, backend: str) -> bool:
+    """Whether `convolve` would take the reference. A small layer saves some Python by asking first."""
+    options = backend, weight.shape, weight.requires_grad, rate
+    route = remembered([x], options, lambda: _checked_route([x], [weight], [None], [rate], backend))
+    if route.is_reference:
+        noted(NAME, route)
+    return route.is_reference
+
+
 def convolve(
     sources: Sequence[Tensor],
     weights: Sequence[Tensor],
@@ -236,18 +262,8 @@ def convolve(
     """`pyramid_conv2d` of one input or of two joined on channels, with ReLU on request, in any memory format."""
     biases = [None] * len(weights) if biases is None else biases
     tensors = [*sources, *weights, *(bias for bias in biases if bias is not None)]
-
-    def checked_route() -> Route:
-        if not torch.jit.is_tracing():  # where sizes are tensors
-            _check(sources, weights, biases, rates)
-        dtype = common_dtype(sources[0], tensors[1:])
-        route = choose(NAME, backend, sources[0].device, dtype, policy.against_convolution(sources, weights, rates))
-        if backend == "auto" and policy.is_measured(route.backend, dtype):
-            return _measured(route.backend, sources, weights, rates)
-        return route if algorithm == "auto" else Route(route.backend, route.reason, algorithm)
-
     options = NAME, backend, algorithm, len(sources), len(weights), repr(rates), *[bias is None for bias in biases]
-    route = remembered(tensors, options, checked_route)
+    route = remembered(tensors, options, lambda: _checked_route(sources, weights, biases, rates, backend, algorithm))
     return _run(noted(NAME, route), sources, weights, biases, rates, relu)
 
 
