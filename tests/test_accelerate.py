@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.segmentation.deeplabv3 import ASPP
 
@@ -179,3 +180,20 @@ def test_looking_for_siblings_disturbs_no_hook_state_or_thread(capsys):
     assert "a pyramid of 2" in capsys.readouterr().out
     assert (hooked, net.calls, Counting.other_results) == ([], 1, [1, 1])
     assert net.last is last
+
+
+@pytest.mark.parametrize("change", [{"stride": (2, 2)}, {"padding": (0, 0)}, {"padding_mode": "reflect"}], ids=str)
+def test_a_layer_that_is_changed_afterwards_obeys(nets, blocks, change):
+    for layers in ([net[1] for net in nets], [net[1].convs[1][0] for net in blocks]):
+        for layer in layers:
+            vars(layer).update(change)
+        x = torch.randn(2, layers[0].in_channels, 12, 9)
+        assert torch.equal(layers[0](x), layers[1](x))
+
+
+def test_a_parametrized_weight_is_worked_out_once(nets):
+    layer, calls = nets[0][1], []
+    parametrize.register_parametrization(layer, "weight", counted := nn.Identity())
+    counted.register_forward_hook(lambda *_: calls.append(1))
+    layer(torch.randn(2, 64, 12, 9))
+    assert calls == [1]

@@ -81,8 +81,9 @@ class FrozenPPMN(Scorer, Prepares):
         plain = super().encode_batch
         if torch.compiler.is_compiling() or self.backend == "reference":
             return plain(images, sides)
-        # Each replayed size keeps its buffers, so of the large ones only a whole batch is.
-        if not 0 < len(images) <= MOST_REPLAYED_PICTURES and len(images) != self.batch:
+        # Each replayed size keeps its buffers, so of the large ones only a CPU's whole batch is.
+        is_whole_batch = images.is_cpu and len(images) == self.batch
+        if not is_whole_batch and not 0 < len(images) <= MOST_REPLAYED_PICTURES:
             return plain(images, sides)
         key = "encode", self.backend, *sides
         *maps, embedding, evidence = self.prepared()(key, lambda x: plain(x, sides).tensors(), [images])

@@ -48,13 +48,16 @@ class Conv2d(OnKernels, nn.Conv2d):
         # torch.fx's stand-in, a map with no batch, or complex numbers
         if not isinstance(input, Tensor) or input.dim() != 4 or not input.is_floating_point():
             return super().forward(input)
-        backend = self.backend_for("pyramid_conv2d")
-        out = self.siblings.output(self, input, backend) if self.siblings else None
+        backend, weight = self.backend_for("pyramid_conv2d"), self.weight
+        # A user may have changed a layer's stride or padding since it was moved.
+        out = None
+        if self.siblings and not any(unlike_same_conv(conv) for conv in self.siblings.convs):
+            out = self.siblings.output(self, input, backend)
         if out is None:
-            if is_left_to_pytorch(input, self.weight, self.dilation[0], backend):
-                return super().forward(input)
-            out = convolve([input], [self.weight], [self.bias], self.dilation[:1], backend=backend)
-        return in_format_of(out, input, self.weight)
+            if is_left_to_pytorch(input, weight, self.dilation[0], backend) or unlike_same_conv(self):
+                return self._conv_forward(input, weight, self.bias)
+            out = convolve([input], [weight], [self.bias], self.dilation[:1], backend=backend)
+        return in_format_of(out, input, weight)
 
 
 class SubsampledConv2d(nn.Conv2d):

@@ -21,20 +21,27 @@ def may_record(x: Tensor) -> bool:
     return x.is_cpu and not missing("cpp") and not torch._C._len_torch_dispatch_stack()
 
 
-def record(work: Work, device: torch.device) -> tuple[Callable[[], object] | None, Sequence[Tensor]]:
-    """Does the work. Returns what runs it again, or None if nothing can, and the outputs that it fills."""
-    if device.type == "cpu":
-        with recording.recorded() as noted:
-            outputs = work()
-        return noted.replayer(library.native().in_turn) if noted.repeatable else None, outputs
+def _captured(work: Work, device: torch.device) -> tuple[torch.cuda.CUDAGraph, Sequence[Tensor]] | None:
     graph = torch.cuda.CUDAGraph()
     try:
         with (
             torch.cuda.device(device),
             torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
         ):
-            outputs = work()
+            return graph, work()
     except RuntimeError:  # a few backbones wait for the GPU, which a graph cannot hold
+        return None
+
+
+def record(work: Work, device: torch.device) -> tuple[Callable[[], object] | None, Sequence[Tensor]]:
+    """Does the work. Returns what runs it again, or None if nothing can, and the outputs that it fills."""
+    if device.type == "cpu":
+        with recording.recorded() as noted:
+            outputs = work()
+        return noted.replayer(library.native().in_turn) if noted.repeatable else None, outputs
+    captured = _captured(work, device)
+    if captured is None:
         return None, work()
+    graph, outputs = captured
     graph.replay()  # a capture runs nothing
     return graph.replay, outputs
