@@ -70,11 +70,12 @@ def test_a_replay_runs_no_layer_and_gives_a_plain_calls_bits(config, device, mon
 @pytest.mark.parametrize("most_copied", [1 << 24, 0], ids=["replayed", "too much to copy"])
 def test_whole_batches_have_a_plain_calls_bits(model, monkeypatch, most_copied):
     monkeypatch.setattr("ppmn_fast._C.recording.MOST_COPIED_BYTES", most_copied)
-    images, frozen = pictures(96), model.freeze()
+    monkeypatch.setattr("ppmn_fast.inference.scorer.Scorer.batch", 13)
+    images, frozen = pictures(39), model.freeze()
     embeddings = frozen.embed(images)
-    assert torch.equal(embeddings[32:], torch.cat([model.freeze().embed(part) for part in images[32:].split(32)]))
+    assert torch.equal(embeddings[13:], torch.cat([model.freeze().embed(part) for part in images[13:].split(13)]))
     with patch.object(PackedPyramid, "forward", autospec=True, side_effect=PackedPyramid.forward) as forward:
-        assert torch.equal(frozen.embed(images[:32]), embeddings[:32])
+        assert torch.equal(frozen.embed(images[:13]), embeddings[:13])
     assert forward.called == (most_copied == 0)
 
 

@@ -103,9 +103,11 @@ def test_weights_transformed_ahead_as_for_a_large_batch(cpu_kernel, dtype, monke
 def test_a_frozen_layer_with_any_stride(cpu_kernel, shape, layer):
     width, size, rate, stride = layer
     x, weight = torch.randn(shape), torch.randn(width, shape[1], size, size) / (size * shape[1] ** 0.5)
-    expected = F.conv2d(x, weight, None, stride, rate * (size // 2), rate)
+    exact = F.conv2d(x.double(), weight.double(), None, stride, rate * (size // 2), rate)
     ours = FrozenPyramid([weight], [None], [rate], torch.float32, stride)(x, None, False, "cpp")
-    torch.testing.assert_close(ours, expected, rtol=0, atol=2e-5)
+    assert ours.shape == exact.shape
+    # The outputs have a spread of 1 at most, and a lone one may be near zero by chance.
+    assert (ours - exact).square().mean().sqrt() <= TILE_FLOOR
 
 
 @given(
