@@ -116,12 +116,17 @@ void sum_products(const Products& p, const Out* addend, Out* out, int threads) {
       const bool clip = p.relu;
       Floats bias[PANEL / LANES] = {};
       for (int c = 0; p.bias && c < PANEL; c += LANES) bias[c / LANES] = load(p.bias + job.bias + column + c, left - c);
-      for (Index r = 0; r < task.rows; ++r)
-        for (int c = 0; c < PANEL && c < left; c += LANES) {
-          Floats value = load(sums + r * PANEL + c) + bias[c / LANES];
-          if (addend) value += load(addend + targets[r] + column + c, left - c);
-          store(out + targets[r] + column + c, clip ? relu(value) : value, left - c);
+      const auto finish = [&](Index count) INLINE_LAMBDA {
+        for (Index r = 0; r < task.rows; ++r) {
+          const Index target = targets[r] + column;
+          UNROLLED for (int c = 0; c < count; c += LANES) {
+            Floats value = load(sums + r * PANEL + c) + bias[c / LANES];
+            if (addend) value += load(addend + target + c, count - c);
+            store(out + target + c, clip ? relu(value) : value, count - c);
+          }
         }
+      };
+      left >= PANEL ? finish(PANEL) : finish(left);  // a whole panel has no test in its loop
     }
   });
 }
