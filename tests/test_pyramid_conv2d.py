@@ -105,7 +105,8 @@ def test_a_frozen_layer_with_any_stride(cpu_kernel, shape, layer):
     x, weight = torch.randn(shape), torch.randn(width, shape[1], size, size) / (size * shape[1] ** 0.5)
     exact = F.conv2d(x.double(), weight.double(), None, stride, rate * (size // 2), rate)
     ours = FrozenPyramid([weight], [None], [rate], torch.float32, stride)(x, None, False, "cpp")
-    assert ours.shape == exact.shape
+    may_take_tiles = (size, stride) == (3, 1) and min(shape[1], width) >= 32
+    torch.testing.assert_close(ours.double(), exact, rtol=0, atol=30 * TILE_FLOOR if may_take_tiles else 2e-5)
     # The outputs have a spread of 1 at most, and a lone one may be near zero by chance.
     assert (ours - exact).square().mean().sqrt() <= TILE_FLOOR
 
