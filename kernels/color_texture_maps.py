@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppmn_fast.kernels.errors import LaunchError
+
 ROWS, COLUMNS, THREADS = 10, 20, 256  # a block is a quarter of a 160x80 picture
 
 
@@ -43,6 +45,9 @@ def color_texture_maps(images: Tensor, radius: int, root: bool, out: Tensor) -> 
         cupy.cuda.Device(images.device.index),
         cupy.cuda.Stream.from_external(torch.cuda.current_stream(images.device)),
     ):
-        _kernel(radius, out.dtype)((blocks,), (THREADS,), arguments)
+        try:
+            _kernel(radius, out.dtype)((blocks,), (THREADS,), arguments)
+        except Exception as error:  # NVRTC and the driver each raise their own
+            raise LaunchError(error) from error
     if root:
         out.sqrt_()

@@ -110,7 +110,7 @@ class Pooling(NamedTuple):
 
     def as_maps(self, cells: Tensor) -> Tensor:
         """[N, cells, C] as [N, C, rows, columns]."""
-        return cells.unflatten(1, (self.rows, self.columns)).permute(0, 3, 1, 2)
+        return cells.view(cells.shape[0], self.rows, self.columns, cells.shape[2]).permute(0, 3, 1, 2)
 
 
 class Pairs(NamedTuple):

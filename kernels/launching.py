@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ppmn_fast.kernels.errors import LaunchError
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # On sm_90, ptxas before 13.3 can overwrite the registers of a pipelined product (Triton's issue 9433).
@@ -70,7 +72,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     if constants.get("PRECISION") == "tf32":
         constants["num_stages"] = UNPIPELINED  # rounding puts an operand in registers
     with torch.cuda.device_of(arguments[0]):
-        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+        try:
+            kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+        except Exception as error:  # Triton's compiler, the C compiler and the driver each raise their own
+            raise LaunchError(error) from error
 
 
 def _on_side_stream() -> bool:

@@ -201,7 +201,9 @@ def _weight_grad_jobs(branches: Branches, height: int, width: int, block: int, d
 def pack_weights(weights: Sequence[Tensor], dtype: torch.dtype, transposed: bool = False) -> Tensor:
     """Both directions read one layout, which is that of a channels-last weight."""
     joined = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
-    return joined.to(dtype, memory_format=torch.channels_last).permute(0, 2, 3, 1).contiguous()
+    if joined.dtype != dtype:
+        joined = joined.to(dtype, memory_format=torch.channels_last)
+    return joined.contiguous(memory_format=torch.channels_last)
 
 
 @lru_cache(maxsize=1024)

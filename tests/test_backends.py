@@ -7,12 +7,15 @@ import sys
 import pytest
 import torch
 
-from ppmn_fast import PyramidConv2d, PyramidMatching, explain, last_backends
+from ppmn_fast import PyramidConv2d, PyramidMatching, explain, last_backends, set_backend
 from ppmn_fast._C import library, products
 from ppmn_fast.functional import color_texture_maps
+from ppmn_fast.kernels.errors import LaunchError
 from ppmn_fast.ops import chooser
 from ppmn_fast.ops.checks import faults
 from ppmn_fast.ops.fuse_pairs import Pairing, fuse_pairs
+from ppmn_fast.ops.prepared_fusion import PreparedFusion
+from ppmn_fast.ops.prepared_pyramid import PreparedPyramid
 from tests.checks import pictures, plain_head, plain_histograms, python
 
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
@@ -114,6 +117,37 @@ def test_frozen_layers_race_with_their_weights_packed(cpu_kernel, monkeypatch, t
         head.pack(torch.bfloat16)
         assert (head.pairs(a, a, range(4), range(4)) - exact).norm() < 0.03 * exact.norm()
     assert [("frozen" in key, route.backend) for key, route in racing.choices.items()] == [(True, "cpp")] * 2
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_winner_that_fails_at_a_real_launch_gives_way_to_pytorch(monkeypatch, tmp_path, frozen):
+    times, failures = itertools.cycle([2, 1, 2]), []
+    racing = chooser.Chooser(lambda work: next(times), tmp_path / "choices.json")
+    monkeypatch.setattr(chooser, "chooser_for", lambda _: racing)
+    features = library.cpu_features() | {"amx", "neon"}
+    monkeypatch.setattr(library, "cpu_features", lambda: features)
+    head, a = PyramidMatching(256, (256,), (1,), 256).bfloat16(), torch.randn(4, 256, 10, 5).bfloat16()
+    if frozen:
+        head.pack(torch.bfloat16)
+    expected = set_backend(head, "reference").all_pairs(a, a)
+    set_backend(head, "auto").all_pairs(a, a)
+
+    def fail(*_):
+        failures.append(1)
+        raise LaunchError("no C compiler")
+
+    monkeypatch.setattr(PreparedPyramid, "forward", fail)
+    monkeypatch.setattr(PreparedFusion, "forward", fail)
+    with pytest.warns(UserWarning, match="passed over.*no C compiler"):
+        assert torch.equal(head.all_pairs(a, a), expected)
+    failures.clear()
+    with explain(head) as choices:
+        head.all_pairs(a, a)
+    assert not failures
+    assert all("no C compiler" in str(choice) for choice in choices)
+    assert {route.backend for route in chooser.Chooser(None, racing.file).choices.values()} == {"cpp"}
+    with pytest.raises(LaunchError):
+        set_backend(head, "cpp").all_pairs(a, a)
 
 
 def _in_child(images, results):

@@ -164,3 +164,13 @@ def test_training_with_and_without_kernels_gives_the_same_losses():
 def test_bad_input_says_what_to_pass(call, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
         call(small_head("light", "cpp"))
+
+
+def test_all_pairs_trains_after_a_call_in_inference_mode(cpu_kernel):
+    """The two calls share their pairs' indices."""
+    head, a = PyramidMatching(8, (8,), (1,), 8, 1, backend="cpp"), torch.randn(7, 8, 4, 3, requires_grad=True)
+    with torch.inference_mode():
+        expected = head.all_pairs(a, a[:5])
+    out = head.all_pairs(a, a[:5])
+    out.sum().backward()
+    assert torch.equal(out, expected)

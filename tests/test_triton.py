@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from ppmn_fast import PPMN
+from ppmn_fast.kernels.errors import LaunchError
 from ppmn_fast.ops import chooser, fuse_pairs, policy, pyramid_conv2d
 from ppmn_fast.ops.dispatch import Route
 from ppmn_fast.ops.known_routes import forget_routes
@@ -21,6 +22,7 @@ from tests.checks import DEFAULT, FAST, python
 from tests.hazards import hazards
 
 triton = pytest.importorskip("triton")
+launching = pytest.importorskip("ppmn_fast.kernels.launching")
 SMALLEST_SHARED_MEMORY = 99 << 10  # of any card since Ampere
 ROUTES = chooser.routes_to_race("triton", spectral=True)
 # CI leaves these out, for the same kernels run on smaller maps or in float16.
@@ -33,6 +35,12 @@ def test_kernels_pass_their_tests_in_the_interpreter(name):
     chosen = "triton" if os.environ.get("PPMN_ALL_BUILDS") else f"triton and not ({SLOW_IN_THE_INTERPRETER})"
     result = python("-m", "pytest", "-q", "-x", "-k", chosen, f"tests/test_{name}.py", env=environment)
     assert result.returncode == 0, result.stdout[-4000:]
+
+
+def test_a_kernel_that_cannot_start_raises_what_the_chooser_catches():
+    maps = torch.zeros(1)
+    with pytest.raises(LaunchError):
+        launching.launch(launching.multiply_add, (1,), maps)
 
 
 HAZARD = """

@@ -18,7 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Step = Callable[[], object]
 FROM_INDICES = ("floor_divide", "remainder")  # how the indices of all pairs are made from a range
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
-MOST_COPIED_BYTES = 16 << 20  # a replay copies each result of PyTorch's, which past this costs more than Python does
+# Our own network's ops, as functions that take `out=`. A replay has to copy any other op's result.
+WRITES_TO_OUT: dict[object, Callable[..., Tensor]] = {
+    torch.ops.aten.cat.default: torch.cat,
+    torch.ops.aten.mm.default: torch.mm,
+    torch.ops.aten.mul.Tensor: torch.mul,
+    torch.ops.aten.sub.Tensor: torch.sub,
+}
+MOST_COPIED_BYTES = 16 << 20  # past this, those copies cost more than Python does
 
 
 def _memory(x: Tensor) -> int:
@@ -74,8 +81,8 @@ class Recording(TorchDispatchMode):
         elif name == "arange" or (name in FROM_INDICES and self._are_constant(arguments)):
             self._indices.add(_memory(out))
             self._kept.append(out)
-        elif op is torch.ops.aten.cat.default:  # which may be large, so it is not made twice
-            self._steps.append(partial(torch.cat, *arguments, **(options or {}), out=out))
+        elif op in WRITES_TO_OUT:
+            self._steps.append(partial(WRITES_TO_OUT[op], *arguments, **(options or {}), out=out))
         elif isinstance(out, Tensor):
             self._steps.append(partial(_run_into, out, op, arguments, options or {}))
             self._copied_bytes += out.nbytes

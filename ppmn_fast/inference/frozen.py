@@ -11,7 +11,7 @@ from ppmn_fast.inference.folding import folded_network
 from ppmn_fast.inference.replay import Replays
 from ppmn_fast.inference.scorer import Scorer
 from ppmn_fast.models.embedding import Embedding
-from ppmn_fast.models.head import Hidden
+from ppmn_fast.models.head import Hidden, Output
 from ppmn_fast.models.ppmn import Network
 from ppmn_fast.models.trunks import Trunk
 from ppmn_fast.nn.layers import Layers, set_backend
@@ -37,7 +37,7 @@ def _packed(module: nn.Module, dtype: torch.dtype) -> nn.Module:
         return module
     if isinstance(module, Layers):
         return folded_network(module, dtype)
-    if isinstance(module, Hidden):
+    if isinstance(module, Hidden | Output):
         return module.packed(dtype)
     if isinstance(module, PyramidMatching | Embedding):
         module.pack(dtype)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ppmn_fast.ops.recording import may_record, record
+from ppmn_fast.ops.recording import may_record, queue_of, record
 
 MOST_SHAPES = 32
 Function = Callable[..., Sequence[Tensor]]
@@ -46,10 +46,7 @@ class Replays:
     def __call__(self, key: Hashable, function: Function, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not may_record(inputs[0]):
             return function(*inputs)
-        place = (
-            torch.cuda.current_stream(inputs[0].device).cuda_stream if inputs[0].is_cuda else torch.get_num_threads()
-        )
-        key = key, place, *[(x.shape, x.dtype) for x in inputs]
+        key = key, queue_of(inputs[0]), *[(x.shape, x.dtype) for x in inputs]
         with self._lock:
             replay = self._replays.get(key) or self._replays.setdefault(key, _Replay())
             self._replays.move_to_end(key)

@@ -27,6 +27,13 @@ class Hidden(nn.Linear):
         return PackedLinear(self.weight, self.bias, dtype, relu=True)
 
 
+class Output(nn.Linear):
+    """The last layer, which stays in float32 or wider however the others are frozen."""
+
+    def packed(self, dtype: torch.dtype) -> nn.Module:
+        return PackedLinear(self.weight, self.bias, self.weight.dtype)
+
+
 class Stream(nn.Module):
     """A trunk, its pyramid matcher, and the fully connected layer that the paper's code calls fc6."""
 
@@ -86,7 +93,7 @@ class Classifier(nn.Module):
         width = HEADS[config.head].hidden
         sizes = [streams * width] + [width] * streams
         self.hidden: Any = nn.ModuleList(Hidden(inputs, outputs) for inputs, outputs in pairwise(sizes))
-        self.dropout, self.out = nn.Dropout(config.dropout), nn.Linear(width, 2)
+        self.dropout, self.out = nn.Dropout(config.dropout), Output(width, 2)
         initialise_for_relu(self.hidden)
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:

@@ -112,7 +112,7 @@ class PyramidMatching(OnKernels):
         """[Q, in_channels, H, W] and [G, in_channels, H, W] -> [Q, G, fused_channels, H', W']."""
         self._check(a, b)
         fused = self.compare(*self._project_both(a, b), None)
-        return in_format_of(fused, a, b).unflatten(0, (a.shape[0], b.shape[0]))
+        return in_format_of(fused, a, b).view(a.shape[0], b.shape[0], *fused.shape[1:])
 
     def pairs(self, a: Tensor, b: Tensor, probes: Tensor | Sequence[int], gallery: Tensor | Sequence[int]) -> Tensor:
         """Pairs (a[probes[n]], b[gallery[n]]) -> [N, fused_channels, H', W'], with no copies of the maps."""

@@ -20,8 +20,9 @@ from torch import Tensor
 from ppmn_fast._C.backend import ON_LIBRARY
 from ppmn_fast._C.recording import active
 from ppmn_fast.files import cache_folder, write_json
+from ppmn_fast.kernels.errors import LaunchError
 from ppmn_fast.ops.backend import first_line, missing
-from ppmn_fast.ops.dispatch import Route
+from ppmn_fast.ops.dispatch import Route, noted
 from ppmn_fast.ops.known_routes import UNMEASURED, forget_routes
 
 REFERENCE = Route("reference")
@@ -151,6 +152,17 @@ class Chooser:
         reason = f"the kernel measured {gain:.2f} times PyTorch's speed"
         return best._replace(reason=reason) if gain >= LEAST_GAIN else Route("reference", reason)
 
+    def pass_over(self, route: Route, reason: str) -> Route | None:
+        """Gives up one of its choices for the rest of this process. None if `route` is not one of them."""
+        instead = None
+        with self._lock:
+            for choices in (self.choices, self._run_choices):
+                for key in [key for key, chosen in choices.items() if chosen is route]:
+                    warnings.warn(f"a kernel is passed over for {key}: {reason}", stacklevel=2)
+                    instead = choices[key] = Route("reference", f"the kernel is passed over: {reason}")
+        forget_routes()
+        return instead
+
     @contextmanager
     def pinned(self, file: Path) -> Iterator[None]:
         """Repeats the choices in a run's own file, and adds new ones to it, so that a resumed run has the same bits."""
@@ -198,6 +210,17 @@ def measured(problem: Problem, candidates: Sequence[Route]) -> Route:
         return chooser.choice(problem, candidates, not active.recording)
     with torch.cuda.device(device):
         return chooser.choice(problem, candidates, not torch.cuda.is_current_stream_capturing())
+
+
+def run_or_pass_over(op: str, route: Route, device: torch.device, run: Callable[[Route], Tensor]) -> Tensor:
+    """A kernel can fail after it has won, as when a stored choice meets a machine that has lost its compiler."""
+    try:
+        return run(noted(op, route))
+    except LaunchError as error:
+        instead = chooser_for(device).pass_over(route, f"it raised {first_line(error)}")
+        if instead is None:  # the back end was asked for by name
+            raise
+    return run(noted(op, instead))
 
 
 def routes_to_race(backend: str, spectral: bool, shapes: int = 3) -> list[Route]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ppmn_fast.ops import chooser
 from ppmn_fast.ops.backend import KERNEL_DTYPES, histogram_kernels
-from ppmn_fast.ops.dispatch import Route, choose, noted
+from ppmn_fast.ops.dispatch import Route, choose
 
 NAME = "color_texture_maps"
 CHANNELS = 64
@@ -113,4 +113,4 @@ def histograms(images: Tensor, radius: int, root: bool, dtype: torch.dtype, back
     route = choose(NAME, backend, images.device, dtype)
     if (backend, route.backend) == ("auto", "cupy"):
         route = chooser.measured(problem(images, radius, root, dtype), [Route("cupy")])
-    return _run(noted(NAME, route), images, radius, root, dtype)
+    return chooser.run_or_pass_over(NAME, route, images.device, lambda one: _run(one, images, radius, root, dtype))

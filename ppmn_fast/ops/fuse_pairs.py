@@ -13,9 +13,10 @@ from torch import Tensor
 from ppmn_fast.kernels.geometry import Pooling
 from ppmn_fast.ops import chooser, policy
 from ppmn_fast.ops.conventions import common_dtype, dense, to_nhwc, working_dtype
-from ppmn_fast.ops.dispatch import Route, choose, choose_for_inference, noted
+from ppmn_fast.ops.dispatch import Route, choose, choose_for_inference
 from ppmn_fast.ops.known_routes import remembered
 from ppmn_fast.ops.max_pool import max_pool
+from ppmn_fast.ops.pair_indices import all_pair_indices
 from ppmn_fast.ops.prepared_fusion import PreparedFusion
 from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, convolve, reference
 from ppmn_fast.ops.registration import Kernel
@@ -43,10 +44,7 @@ class Pairing(NamedTuple):
         return a.shape[0] * b.shape[0] if self.chosen is None else self.chosen[0].shape[0]
 
     def indices(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        if self.chosen is not None:
-            return self.chosen
-        each = torch.arange(self.total(a, b), device=a.device)
-        return each // b.shape[0], each % b.shape[0]
+        return all_pair_indices(a, b) if self.chosen is None else self.chosen
 
     def reference(self, a: Tensor, b: Tensor, conv: Callable[[Tensor], Tensor]) -> Tensor:
         a, b = a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)
@@ -214,11 +212,13 @@ def fuse_pairs(
         route = choose(NAME, backend, a.device, dtype, policy.against_fusion(weight))
         return route if always else _for_these_pairs(route, backend == "auto", pairing, inputs, dtype, frozen=False)
 
+    def run(route: Route) -> Tensor:
+        if route.is_reference:
+            return pairing.reference(a, b, lambda hidden: convolve([hidden], [weight], [bias], [1], backend=backend))
+        return _on_kernel(route, pairing, a, b, weight, bias)
+
     options = NAME, backend, always, pairing.total(a, b), pairing.pool, pairing.symmetric
-    route = remembered(inputs, options, checked_route)
-    if noted(NAME, route).is_reference:
-        return pairing.reference(a, b, lambda hidden: convolve([hidden], [weight], [bias], [1], backend=backend))
-    return _on_kernel(route, pairing, a, b, weight, bias)
+    return chooser.run_or_pass_over(NAME, remembered(inputs, options, checked_route), a.device, run)
 
 
 class FrozenFusion:
@@ -231,11 +231,15 @@ class FrozenFusion:
 
     def __call__(self, a: Tensor, b: Tensor, pairing: Pairing, backend: str) -> Tensor:
         route = choose_for_inference(NAME, backend, a, self.dtype, policy.against_fusion(self.weight))
-        inputs = [a.to(self.weight.dtype), b.to(self.weight.dtype), self.weight, self.bias]
+        a, b = a.to(self.weight.dtype), b.to(self.weight.dtype)
+        inputs = [a, b, self.weight, self.bias]
         route = _for_these_pairs(route, backend == "auto", pairing, inputs, self.dtype, frozen=True)
-        if noted(NAME, route).is_reference:
-            return pairing.reference(inputs[0], inputs[1], lambda hidden: self._conv(hidden, None, False, backend))
+        return chooser.run_or_pass_over(NAME, route, a.device, lambda one: self._run(one, a, b, pairing, backend))
+
+    def _run(self, route: Route, a: Tensor, b: Tensor, pairing: Pairing, backend: str) -> Tensor:
+        if route.is_reference:
+            return pairing.reference(a, b, lambda hidden: self._conv(hidden, None, False, backend))
         pooling = Pooling.of(a.shape[2], a.shape[3], pairing.pool)
         if (route, pooling) not in self._prepared:
             self._prepared.setdefault((route, pooling), PreparedFusion(route, self.weight, pooling, self.dtype))
-        return _on_prepared(self._prepared[route, pooling], pairing, inputs[0], inputs[1], self._float_bias)
+        return _on_prepared(self._prepared[route, pooling], pairing, a, b, self._float_bias)

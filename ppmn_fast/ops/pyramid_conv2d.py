@@ -264,7 +264,9 @@ def convolve(
     tensors = [*sources, *weights, *(bias for bias in biases if bias is not None)]
     options = NAME, backend, algorithm, len(sources), len(weights), repr(rates), *[bias is None for bias in biases]
     route = remembered(tensors, options, lambda: _checked_route(sources, weights, biases, rates, backend, algorithm))
-    return _run(noted(NAME, route), sources, weights, biases, rates, relu)
+    return chooser.run_or_pass_over(
+        NAME, route, sources[0].device, lambda one: _run(one, sources, weights, biases, rates, relu)
+    )
 
 
 def pyramid_conv2d(
@@ -310,7 +312,10 @@ class FrozenPyramid:
         if addend is not None and addend.shape != shape:
             out = self(x, None, False, backend) + addend
             return out.relu_() if relu else out
-        route = noted(NAME, self._route(x, backend))
+        route = self._route(x, backend)
+        return chooser.run_or_pass_over(NAME, route, x.device, lambda one: self._run(one, x, addend, relu))
+
+    def _run(self, route: Route, x: Tensor, addend: Tensor | None, relu: bool) -> Tensor:
         if route.is_reference:
             out = reference([x.to(self.maps_dtype)], self.weights, self.biases, self.rates, self.stride)
             out = out if addend is None else out.add_(addend)

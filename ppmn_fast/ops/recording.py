@@ -21,6 +21,11 @@ def may_record(x: Tensor) -> bool:
     return x.is_cpu and not missing("cpp") and not torch._C._len_torch_dispatch_stack()
 
 
+def queue_of(x: Tensor) -> int:
+    """What a launch on this tensor runs on: a GPU's stream, or a number of CPU threads."""
+    return torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else torch.get_num_threads()
+
+
 def _captured(work: Work, device: torch.device) -> tuple[torch.cuda.CUDAGraph, Sequence[Tensor]] | None:
     graph = torch.cuda.CUDAGraph()
     try:

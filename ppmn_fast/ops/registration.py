@@ -1,7 +1,7 @@
 """A kernel as a PyTorch op. Plain eager calls go round torch.library, which costs more than a small launch."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -9,14 +9,21 @@ from torch import Tensor
 
 from ppmn_fast.ops.conventions import are_plain
 
+CONSTANTS = {bool, int, float, str, list, type(None)}  # asking whether a value is no tensor is slow
 
-def _tensors(arguments: Sequence[Any], values: Sequence[Any]) -> Iterator[Any]:
-    """Those of `values` that stand where `arguments` has a tensor, in lists too."""
-    for argument, value in zip(arguments, values):
-        if isinstance(argument, Tensor):
-            yield value
-        elif isinstance(argument, list) and isinstance(argument[0], Tensor):
-            yield from value
+
+def _tensors(arguments: Sequence[Any]) -> tuple[list[Tensor], list[int]]:
+    """The tensors among some arguments, in lists too, and the place of each argument that holds any."""
+    tensors, places = [], []
+    for place, argument in enumerate(arguments):
+        if type(argument) is list and isinstance(argument[0], Tensor):
+            tensors += argument
+        elif type(argument) not in CONSTANTS:
+            tensors.append(argument)
+        else:
+            continue
+        places.append(place)
+    return tensors, places
 
 
 def _refuse_second_derivative(*_: Any) -> NoReturn:
@@ -52,33 +59,25 @@ class Kernel:
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return self.op(*arguments)
-        tensors = list(_tensors(arguments, arguments))
+        tensors, places = _tensors(arguments)
         if not are_plain(tensors):
             return self.op(*arguments)
         if not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors):
             return self.compute(*arguments)
-        return _Eager.apply(self, arguments, *tensors) if self.save else self.op(*arguments)
+        return _Eager.apply((self, arguments, places), *tensors) if self.save else self.op(*arguments)
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: Kernel, arguments: tuple[Any, ...], *_: Tensor) -> Any:
-        assert kernel.save
-        output = kernel.compute(*arguments)
-        kernel.save(ctx, arguments, output)
-        # Only the pattern of the arguments is kept, so that saved-tensor hooks still own the tensors.
-        ctx.kernel, ctx.pattern = kernel, [_placeholder(argument) for argument in arguments]
+    def forward(ctx: Any, call: tuple[Kernel, tuple[Any, ...], list[int]], *_: Tensor) -> Any:
+        ctx.kernel, arguments, ctx.places = call  # the arguments are not kept, so saved-tensor hooks own the tensors
+        output = ctx.kernel.compute(*arguments)
+        ctx.kernel.save(ctx, arguments, output)
         return output
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_tensors(ctx.pattern, ctx.kernel.backward(ctx, *grads))
-
-
-_NOTHING = torch.empty(0, device="cpu")
-
-
-def _placeholder(argument: Any) -> Any:
-    if isinstance(argument, list):
-        return [_placeholder(argument[0])]
-    return _NOTHING if isinstance(argument, Tensor) else None
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        results, flat = ctx.kernel.backward(ctx, *grads), [None]
+        for place in ctx.places:
+            flat += results[place] if isinstance(results[place], list) else [results[place]]
+        return tuple(flat)
