@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -12,6 +13,11 @@ from ppmn_fast.ops import blueprint, dispatch
 from ppmn_fast.ops.known_routes import forget_routes
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if INTERPRETED:
+    from triton.runtime.interpreter import interpreter_builder
+
+    # Half of the interpreter's time goes to checks for overflow, whose results it reads only when debugging.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=6 if INTERPRETED else 25,
     suppress_health_check=list(HealthCheck),
