@@ -5,6 +5,7 @@ import os
 import platform
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
@@ -60,6 +61,21 @@ def _graphed(work):
     return graph.replay
 
 
+def _searched_graph(work):
+    """cuDNN keeps each thread's first plan for a shape, so a peer searches in a thread that our side never uses."""
+
+    grad = torch.is_grad_enabled()
+    autocast = torch.autocast("cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"))
+
+    def search():
+        torch.set_grad_enabled(grad)
+        with torch.autograd.set_multithreading_enabled(False), autocast, cudnn(benchmark=True):
+            return _graphed(work)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(search).result()
+
+
 def cudnn(**flags):
     return torch.backends.cudnn.flags(enabled=True, **flags) if DEVICE.type == "cuda" else nullcontext()
 
@@ -113,12 +129,10 @@ def race(benchmark):
     def run(table, case, ours, precision, share=None, graphs=True, **peers):
         share, (ours,) = share or {}, ours if isinstance(ours, list) else [ours]
         sides, results = {"ours": [ours]}, {}
-        # The peers go first, because cuDNN keeps the first plan that it makes for a shape.
         for name, given in peers.items():
             forms = list(given) if isinstance(given, list) else [given]
-            with cudnn(benchmark=True):
-                results[name] = [form() for form in forms]
-                sides[name] = forms + [_graphed(form) for form in forms if graphs and DEVICE.type == "cuda"]
+            results[name] = [form() for form in forms]
+            sides[name] = forms + [_searched_graph(form) for form in forms if graphs and DEVICE.type == "cuda"]
         expected = ours()
         for name in results.keys() - NO_RESULT if precision else ():
             for result in results[name]:

@@ -170,7 +170,7 @@ class Routes {
 template <class T>
 void add_map_grads(const Pairs all, Index first, Index count, const Routes& routes, const Maps weights,
                    const Maps a_sums, const Maps b_sums, int threads) {
-  constexpr int VECTORS = 2 * TILE_VECTORS, PER = PER_WORD<T>, LINE = VECTORS / PER * LANES;
+  constexpr int VECTORS = 2 * PATCH_VECTORS, PER = PER_WORD<T>, LINE = VECTORS / PER * LANES;
   const Index positions = all.a.positions, channels = all.a.channels, outputs = weights.positions;
   parallel_for(
       ceil_div(channels, VECTORS * LANES), threads, outputs * LINE * sizeof(Word), [&](Index block, void* scratch) {

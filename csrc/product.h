@@ -7,10 +7,11 @@
 using Word = uint32_t;
 constexpr int PANEL = 64;     // columns; a panel is [depth][PANEL] words
 constexpr Index CHUNK = 512;  // words of depth whose weights stay in L2 while the rows pass over them
+// A patch is the rows and columns whose sums stay in registers.
 #if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int TILE_ROWS = 6, TILE_VECTORS = 4;  // the sums fill three quarters of the registers
+constexpr int PATCH_ROWS = 6, PATCH_VECTORS = 4;  // the sums fill three quarters of the registers
 #else
-constexpr int TILE_ROWS = 6, TILE_VECTORS = 2;
+constexpr int PATCH_ROWS = 6, PATCH_VECTORS = 2;
 #endif
 
 template <class T>
@@ -92,7 +93,7 @@ INLINE Floats multiply_add(Floats sum, Word row, Words weights) {
   return sum + (Floats)repeated * (Floats)weights;
 }
 
-// What the tiles of one pass over the rows share.
+// What the patches of one pass over the rows share.
 struct Pass {
   const Run *first, *last;
   Index step, columns;
@@ -102,8 +103,8 @@ struct Pass {
 };
 
 template <class T, int ROWS, int VECTORS>
-__attribute__((noinline)) void multiply_tile(const Pass& pass, const Word* const* rows, const RowScale* row_scales,
-                                             float* const* sums, const char* ahead) {
+__attribute__((noinline)) void multiply_patch(const Pass& pass, const Word* const* rows, const RowScale* row_scales,
+                                              float* const* sums, const char* ahead) {
   const Word* row[ROWS];
   std::copy_n(rows, ROWS, row);
   const Index step = pass.step, pace = pass.pace;
@@ -146,13 +147,13 @@ __attribute__((noinline)) void multiply_tile(const Pass& pass, const Word* const
   }
 }
 
-template <class T, int ROWS = TILE_ROWS, class... Arguments>
+template <class T, int ROWS = PATCH_ROWS, class... Arguments>
 INLINE void multiply_some(int count, const Pass& pass, Arguments... arguments) {
   if constexpr (ROWS > 1)
     if (count < ROWS) return multiply_some<T, ROWS - 1>(count, pass, arguments...);
-  if constexpr (TILE_VECTORS * LANES == PANEL)
-    if (pass.columns <= PANEL / 2) return multiply_tile<T, ROWS, TILE_VECTORS / 2>(pass, arguments...);
-  multiply_tile<T, ROWS, TILE_VECTORS>(pass, arguments...);
+  if constexpr (PATCH_VECTORS * LANES == PANEL)
+    if (pass.columns <= PANEL / 2) return multiply_patch<T, ROWS, PATCH_VECTORS / 2>(pass, arguments...);
+  multiply_patch<T, ROWS, PATCH_VECTORS>(pass, arguments...);
 }
 
 // Sums the runs over each row. `next` is the caller's next weights.
@@ -161,12 +162,12 @@ void multiply(const Rows rows, const std::vector<Run>& runs, const Sums sums, co
               const ColumnScales* scales = nullptr) {
   if constexpr (IS_INT8<T>)
     if (has_vnni) return multiply<Vnni>(rows, runs, sums, next, scales);
-  constexpr int SWEEPS = PANEL / (TILE_VECTORS * LANES);
-  const int count = rows.count, tiles = ceil_div(count, TILE_ROWS);
-  // Each tile fetches its share of the coming weights, which hides their trip from memory.
-  const int pace = std::min<int>((PANEL * sizeof(Word) + tiles - 1) / tiles, 64 * SWEEPS) / SWEEPS;
-  // Even shares: a tile of one or two rows would stall.
-  const int least = count / tiles, taller = count % tiles;
+  constexpr int SWEEPS = PANEL / (PATCH_VECTORS * LANES);
+  const int count = rows.count, patches = ceil_div(count, PATCH_ROWS);
+  // Each patch fetches its share of the coming weights, which hides their trip from memory.
+  const int pace = std::min<int>((PANEL * sizeof(Word) + patches - 1) / patches, 64 * SWEEPS) / SWEEPS;
+  // Even shares: a patch of one or two rows would stall.
+  const int least = count / patches, taller = count % patches;
   const Run *begin = runs.data(), *end = begin + runs.size();
   for (const Run *first = begin, *last; first != end; first = last) {
     Index depth = 0;
@@ -175,9 +176,9 @@ void multiply(const Rows rows, const std::vector<Run>& runs, const Sums sums, co
     const Pass pass{first, last, rows.step, columns, sums.fresh && first == begin, last == end ? scales : nullptr,
                     pace};
     const auto* ahead = reinterpret_cast<const char*>(last != end ? last->weights : next);
-    for (int tile = 0, row = 0; tile < tiles; ++tile) {
-      const int size = least + (tile < taller);
-      float* own[TILE_ROWS];
+    for (int patch = 0, row = 0; patch < patches; ++patch) {
+      const int size = least + (patch < taller);
+      float* own[PATCH_ROWS];
       for (int r = 0; r < size; ++r) own[r] = sums.values + (sums.places ? sums.places[row + r] : row + r) * PANEL;
       multiply_some<T>(size, pass, rows.starts + row, rows.scales + row, own, ahead);
       row += size, ahead += pace * depth * SWEEPS;

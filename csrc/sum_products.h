@@ -58,7 +58,7 @@ void sum_products(const Products& p, const Out* addend, Out* out, int threads) {
       const Index blocks = ceil_div(job->rows, height), panels = ceil_div(job->columns, PANEL);
       for (Index block = 0, row = 0; block < blocks; ++block) {
         const Index rows =
-            std::min(ceil_div(job->rows - row, (blocks - block) * TILE_ROWS) * TILE_ROWS, job->rows - row);
+            std::min(ceil_div(job->rows - row, (blocks - block) * PATCH_ROWS) * PATCH_ROWS, job->rows - row);
         for (Index panel = 0; panel < panels; panel += width)
           tasks.push_back({job, row, rows, panel, std::min(panel + width, panels)});
         row += rows;

@@ -1,4 +1,4 @@
-// Sliding-window histograms. A block makes a tile of windows: it stages the pixels, counts each 4x4 cell in one
+// Sliding-window histograms. A block makes a grid of windows: it stages the pixels, counts each 4x4 cell in one
 // thread with eight one-byte counters to a 64-bit word, and adds four cells for each window.
 // The launcher defines RADIUS, ROWS, COLUMNS, THREADS and OUTPUT (0 float32, 1 float16, 2 bfloat16). It needs no
 // header.

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from ppmn_fast.kernels.errors import LaunchError
 from ppmn_fast.ops.chooser import Chooser, Problem
 from ppmn_fast.ops.dispatch import Route
 from ppmn_fast.ops.known_routes import UNMEASURED, remembered
@@ -14,8 +15,11 @@ SECONDS = {"reference": 10, "slow": 20, "level": 9.9, "fast": 5, "wrong": 1, "wr
 class Bench:
     """A kernel is named for how it behaves, and the clock reads the last one's time from SECONDS."""
 
-    def __init__(self, file):
-        self.timed, self.chooser = 0, Chooser(self.clock, file)
+    def __init__(self, file, has_no_compiler=False):
+        self.timed, self.chooser, self.has_no_compiler = 0, Chooser(self.clock, file), has_no_compiler
+
+    def fail(self, grad):
+        raise LaunchError("no C compiler")
 
     def clock(self, work):
         work()
@@ -26,6 +30,8 @@ class Bench:
         self.last = route.backend
         if route.backend == "raises":
             raise RuntimeError("out of shared memory")
+        if route.backend == "fast" and self.has_no_compiler and x.requires_grad:
+            x.register_hook(self.fail)
         if route.backend == "too large":
             raise torch.OutOfMemoryError
         return {"wrong": x * x + 1, "wrong gradient": x * x.detach()}.get(route.backend, x * x)
@@ -80,6 +86,33 @@ def test_a_lack_of_memory_is_not_held_against_a_kernel(bench):
     assert "too little memory" in bench.choice("too large").reason
     bench.choice("fast", batch=1)
     assert Bench(bench.chooser.file).choice("fast").backend == "fast"
+
+
+def test_a_missing_compiler_costs_only_the_process_that_lacks_it(bench):
+    with pytest.warns(UserWarning, match="no C compiler"):
+        assert Bench(bench.chooser.file, has_no_compiler=True).choice("fast").is_reference
+    assert Bench(bench.chooser.file).choice("fast").backend == "fast"
+    broken = Bench(bench.chooser.file, has_no_compiler=True)
+    assert broken.chooser.latest("square") is None  # compiled code must not trust it unseen
+    with pytest.warns(UserWarning, match="no C compiler"):
+        assert broken.choice("fast").is_reference
+    assert Bench(bench.chooser.file).choice("fast").backend == "fast"
+
+
+def test_a_run_keeps_a_winner_that_it_gave_up(bench, tmp_path):
+    with bench.chooser.pinned(tmp_path / "run.json"), pytest.warns(UserWarning, match="it broke"):
+        winner = bench.choice("fast")
+        in_two_threads = [bench.chooser.pass_over(winner, "it broke") for _ in range(2)]
+    resumed = Bench(bench.chooser.file)
+    with resumed.chooser.pinned(tmp_path / "run.json"):
+        assert in_two_threads == [resumed.choice("fast")] * 2
+        assert resumed.choice("fast").is_reference
+
+
+def test_deterministic_cudnn_has_its_own_choices(bench, monkeypatch):
+    assert bench.choice("slow").is_reference
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    assert bench.choice("fast").backend == "fast"
 
 
 def test_a_race_inside_a_checkpoint_leaves_it_whole(bench):

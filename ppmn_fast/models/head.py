@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ppmn_fast.models.config import HEADS, Config
 from ppmn_fast.models.trunks import Trunk
 from ppmn_fast.nn.layers import Layers, initialise_for_relu, same_conv
-from ppmn_fast.nn.packed import PackedLinear
+from ppmn_fast.nn.packed import PackedExactLinear, PackedLinear
 from ppmn_fast.nn.pyramid_matching import PyramidMatching
 from ppmn_fast.ops.fuse_pairs import Chosen, row_means
 from ppmn_fast.ops.max_pool import Pooling
@@ -31,7 +31,7 @@ class Output(nn.Linear):
     """The last layer, which stays in float32 or wider however the others are frozen."""
 
     def packed(self, dtype: torch.dtype) -> nn.Module:
-        return PackedLinear(self.weight, self.bias, self.weight.dtype)
+        return PackedExactLinear(self.weight, self.bias, self.weight.dtype)
 
 
 class Stream(nn.Module):

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ppmn_fast.nn.layers import OnKernels
+from ppmn_fast.ops import policy
 from ppmn_fast.ops.conventions import maps_dtype
 from ppmn_fast.ops.fuse_pairs import FrozenFusion, Pairing
 from ppmn_fast.ops.max_pool import Window, frozen_max_pool
 from ppmn_fast.ops.pyramid_conv2d import FrozenPyramid, joined_biases
-
-FEW_PICTURES = 8
 
 
 class Prepares(OnKernels):
@@ -86,6 +86,13 @@ class PackedLinear(PackedPyramid):
         return super().forward(x[..., None, None]).flatten(1)
 
 
+class PackedExactLinear(PackedLinear):
+    """On a GPU it stays a matrix product, for cuDNN would round a convolution's inputs to TF32."""
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(x) if x.is_cpu else F.linear(x, self.weight.flatten(1), self.bias)
+
+
 class PackedFusion(_Packed):
     def prepare(self) -> FrozenFusion:
         assert self.bias is not None
@@ -105,10 +112,9 @@ class PackedPool(OnKernels):
     def forward(self, x: Tensor) -> Tensor:
         if self.conv is None:
             return self._pooled(x)
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_traced or x.is_cuda or x.shape[2] * x.shape[3] < 1000 or len(x) <= FEW_PICTURES:
+        if not policy.pools_in_parts(x):
             return self._pooled(self.conv(x))
-        return torch.cat([self._pooled(self.conv(part)) for part in x.split(FEW_PICTURES)])
+        return torch.cat([self._pooled(self.conv(part)) for part in x.split(policy.PICTURES_IN_CACHE)])
 
     def _pooled(self, x: Tensor) -> Tensor:
         return frozen_max_pool(x, self.window, self.relu, self.backend_for("max_pool"))

@@ -12,7 +12,7 @@ from functools import cache, partial
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from ppmn_fast._C.recording import active
 from ppmn_fast.files import cache_folder, write_json
 from ppmn_fast.kernels.errors import LaunchError
 from ppmn_fast.ops.backend import first_line, missing
-from ppmn_fast.ops.dispatch import Route, noted
+from ppmn_fast.ops.dispatch import BY_NAME, Route, noted
 from ppmn_fast.ops.known_routes import UNMEASURED, forget_routes
 
 REFERENCE = Route("reference")
@@ -98,80 +98,112 @@ def _read(file: Path) -> dict[str, Route]:
         return {}
 
 
+def _passed_over(reason: str) -> Route:
+    return Route("reference", f"the kernel is passed over: {reason}")
+
+
+def _under_cudnn(key: str) -> str:
+    """These settings change PyTorch's speed, so each has choices of its own."""
+    cudnn: Any = torch.backends.cudnn
+    return key + ", deterministic" * cudnn.deterministic + ", no TF32" * (cudnn.conv.fp32_precision != "tf32")
+
+
 class Chooser:
     """Measures with `clock`, and keeps its choices in `file`."""
 
     def __init__(self, clock: Clock, file: Path) -> None:
         self.clock, self.file, self.choices = clock, file, _read(file)
+        self._ready: dict[str, Route] = {}  # the choices that have run in this process
         self._run_file: Path | None = None
         self._run_choices: dict[str, Route] = {}
         self._lock = threading.RLock()
 
     def latest(self, name: str) -> Route | None:
-        """The choice for the largest batch of a problem that has been measured."""
-        found = (self.choices.get(f"{name}, up to {bucket(4**power)}") for power in range(6, 1, -1))
+        """The choice for the largest batch of a problem that has run."""
+        found = (self._ready.get(_under_cudnn(f"{name}, up to {bucket(4**power)}")) for power in range(6, 1, -1))
         return next(filter(None, found), None)
 
     def known(self, problem: Problem) -> Route | None:
-        return (self._run_choices if self._run_file else self.choices).get(problem.key)
+        return self._ready.get(_under_cudnn(problem.key))
 
     def choice(self, problem: Problem, candidates: Sequence[Route], may_measure: bool = True) -> Route:
-        key = problem.key
+        key = _under_cudnn(problem.key)
         with self._lock:
             if route := self.known(problem):
                 return route
-            if key not in self.choices:
-                # A diverged or empty batch would condemn a sound kernel.
-                if not may_measure or not problem.batch or not all(x.detach().isfinite().all() for x in problem.inputs):
-                    return UNMEASURED
-                self.choices[key] = self._raced_and_stored(problem, candidates)
-            if self._run_file:
-                self._run_choices[key] = self.choices[key]
-                write_json(self._run_file, self._run_choices)
-            return self.choices[key]
+            if not may_measure or not problem.batch:
+                return UNMEASURED
+            if stored := self._run_choices.get(problem.key) or self.choices.get(key):
+                route = self._started(problem, stored)
+            elif all(x.detach().isfinite().all() for x in problem.inputs):
+                route = self.choices[key] = self._raced_and_stored(problem, candidates)
+            else:
+                return UNMEASURED  # a diverged batch would condemn a sound kernel
+            self._ready[key] = route
+            self._pin(problem.key, route)
+            return route
+
+    def _pin(self, key: str, route: Route) -> None:
+        if self._run_file and self._run_choices.get(key) != route:
+            self._run_choices[key] = route
+            write_json(self._run_file, self._run_choices)
+
+    def _started(self, problem: Problem, stored: Route) -> Route:
+        """Runs a stored winner once, gradients included, for the machine may have lost its compiler since."""
+        try:
+            if not stored.is_reference:
+                problem.results(stored)
+        except LaunchError as error:
+            warnings.warn(f"a kernel is passed over for {problem.name}: it raised {first_line(error)}", stacklevel=2)
+            return _passed_over(f"it raised {first_line(error)}")
+        except torch.OutOfMemoryError:  # the real call may need less
+            pass
+        return stored
 
     def _raced_and_stored(self, problem: Problem, candidates: Sequence[Route]) -> Route:
+        """It stores only what was timed, since the next process may have more memory, or a compiler."""
         try:
-            route = self._race(problem, candidates)
-        except torch.OutOfMemoryError:  # the next process may have more
+            faults = {route: fault(problem, route) for route in candidates}
+            for reason in set(filter(None, faults.values())):
+                warnings.warn(f"a kernel is passed over for {problem.name}: {reason}", stacklevel=2)
+            if all(faults.values()):
+                return _passed_over(str(faults[candidates[0]]))
+            route = self._race(problem, [route for route in candidates if not faults[route]])
+        except torch.OutOfMemoryError:
             return Route("reference", "there was too little memory to measure the kernel")
         with suppress(OSError):  # a read-only cache costs only time
-            write_json(self.file, _read(self.file) | {problem.key: route})
+            write_json(self.file, _read(self.file) | {_under_cudnn(problem.key): route})
         return route
 
-    def _race(self, problem: Problem, candidates: Sequence[Route]) -> Route:
-        faults = {route: fault(problem, route) for route in candidates}
-        for reason in set(filter(None, faults.values())):
-            warnings.warn(f"a kernel is passed over for {problem.name}: {reason}", stacklevel=2)
-        sound = [route for route in candidates if not faults[route]]
-        if not sound:
-            return Route("reference", f"the kernel is passed over: {faults[candidates[0]]}")
+    def _race(self, problem: Problem, sound: Sequence[Route]) -> Route:
         seconds = {route: self.clock(lambda: problem.results(route)) for route in (REFERENCE, *sound)}  # noqa: B023
         best = min(sound, key=seconds.__getitem__)
         gain = seconds[REFERENCE] / seconds[best]
         reason = f"the kernel measured {gain:.2f} times PyTorch's speed"
         return best._replace(reason=reason) if gain >= LEAST_GAIN else Route("reference", reason)
 
-    def pass_over(self, route: Route, reason: str) -> Route | None:
-        """Gives up one of its choices for the rest of this process. None if `route` is not one of them."""
-        instead = None
+    def pass_over(self, route: Route, reason: str) -> Route:
+        """Gives up one of its choices, for the rest of this process and of a run."""
+        instead = _passed_over(reason)
         with self._lock:
-            for choices in (self.choices, self._run_choices):
-                for key in [key for key, chosen in choices.items() if chosen is route]:
-                    warnings.warn(f"a kernel is passed over for {key}: {reason}", stacklevel=2)
-                    instead = choices[key] = Route("reference", f"the kernel is passed over: {reason}")
+            for key in [key for key, chosen in self._ready.items() if chosen is route]:
+                warnings.warn(f"a kernel is passed over for {key}: {reason}", stacklevel=2)
+                self._ready[key] = instead
+            for key in [key for key, chosen in self._run_choices.items() if chosen is route]:
+                self._pin(key, instead)
         forget_routes()
         return instead
 
     @contextmanager
     def pinned(self, file: Path) -> Iterator[None]:
         """Repeats the choices in a run's own file, and adds new ones to it, so that a resumed run has the same bits."""
-        self._run_file, self._run_choices = file, _read(file)
+        outside = self._ready
+        self._run_file, self._run_choices, self._ready = file, _read(file), {}
         forget_routes()
         try:
             yield
         finally:
-            self._run_file, self._run_choices = None, {}
+            self._run_file, self._run_choices, self._ready = None, {}, outside
             forget_routes()
 
 
@@ -213,13 +245,13 @@ def measured(problem: Problem, candidates: Sequence[Route]) -> Route:
 
 
 def run_or_pass_over(op: str, route: Route, device: torch.device, run: Callable[[Route], Tensor]) -> Tensor:
-    """A kernel can fail after it has won, as when a stored choice meets a machine that has lost its compiler."""
+    """A real call can have a bias or a ReLU that its race lacked, and so a launch of its own that may fail."""
     try:
         return run(noted(op, route))
     except LaunchError as error:
-        instead = chooser_for(device).pass_over(route, f"it raised {first_line(error)}")
-        if instead is None:  # the back end was asked for by name
+        if route.reason == BY_NAME:
             raise
+        instead = chooser_for(device).pass_over(route, f"it raised {first_line(error)}")
     return run(noted(op, instead))
 
 

@@ -12,6 +12,8 @@ from torch.autograd import forward_ad
 from ppmn_fast.ops import policy
 from ppmn_fast.ops.backend import KERNELS, BackendError, check_name, missing, obstacle
 
+BY_NAME = "it was asked for by name"
+
 
 class Route(NamedTuple):
     """How a call runs. `variant` numbers a shape of Triton's blocks, or on a CPU may be ON_LIBRARY."""
@@ -65,7 +67,7 @@ def _decide(op: str, backend: str, device: torch.device, dtype: torch.dtype, obj
     if backend != "auto":
         if backend != "reference" and (reason := obstacle(op, backend, device, dtype)):
             raise BackendError(f"{op} cannot run on the {backend} back end: {reason}")
-        return backend, "it was asked for by name"
+        return backend, BY_NAME
     name = next((name for name, one in KERNELS.items() if one.device == device.type and op in one.ops), None)
     if name is None:
         return "reference", f"there is no kernel for {device.type}"

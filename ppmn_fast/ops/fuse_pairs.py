@@ -181,13 +181,10 @@ def _for_these_pairs(
         return route
     # Compiled code may hold sizes as symbols, and `index` makes them constants.
     sizes = tuple(index(size) for size in weight.shape), index(a.shape[2]), index(a.shape[3])
-    fewest = policy.fewest_fused_pairs(route.backend, *sizes, dtype)
+    fewest = policy.fewest_fused_pairs(route.backend, *sizes, dtype, frozen)
     if fewest < float("inf") and auto and policy.is_measured(route.backend, dtype):
-        shapes = 3 if sizes[0][2] == 1 and dtype != torch.float32 else 1
-        routes = chooser.routes_to_race(route.backend, route.backend == "cpp" and sizes[0][2] == 3, shapes)
+        routes = chooser.routes_to_race(route.backend, *policy.fusion_races(route.backend, sizes[0][2], dtype))
         return chooser.measured(problem(pairing, a, b, weight, bias, frozen), routes)
-    if frozen and fewest < float("inf"):
-        fewest = min(fewest, policy.FEWEST_FROZEN_PAIRS)
     if fewest > 1 and pairing.total(a, b) < fewest:
         return Route("reference", FEW_PAIRS)
     return route

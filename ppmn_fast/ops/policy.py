@@ -19,6 +19,7 @@ from ppmn_fast.ops.conventions import working_dtype
 LARGEST_SPECTRAL_MAP = 256  # positions; the transform's cost grows faster than the map
 KEPT_SPECTRUM_BYTES = 56 << 20  # a larger one is cheaper to make again than to hold
 FEWEST_FROZEN_PAIRS = 8  # that repay reading a ready spectrum, which is 11 times the weights
+PICTURES_IN_CACHE = 8
 NARROW = "the layer is too narrow to fill the kernel's blocks"
 # What an estimate must reach, for it is rough. With a backward pass it errs on the low side.
 SURE_GAIN, SURE_GAIN_IN_TRAINING = 1.15, 1.05
@@ -115,6 +116,13 @@ def against_norm_peaks(x: Tensor, weight: Tensor) -> str | None:
     if torch.compiler.is_compiling() or x.numel() // channels >= 2 * outputs:
         return None
     return "there are too few positions to repay the products among the weights"
+
+
+def pools_in_parts(x: Tensor) -> bool:
+    """Whether a frozen convolution and its pool take a few pictures at a time, so that large maps stay in the cache."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or x.is_cuda:
+        return False
+    return x.shape[2] * x.shape[3] >= 1000 and len(x) > PICTURES_IN_CACHE
 
 
 def _tile_products(branch: Branch, height: int, width: int, dtype: torch.dtype) -> int:
@@ -224,12 +232,19 @@ def algorithm_for(backend: str, branch: Branch, shape: Shape, dtype: torch.dtype
 
 
 @torch.compiler.assume_constant_result
-def fewest_fused_pairs(backend: str, weight_shape: Shape, height: int, width: int, dtype: torch.dtype) -> float:
+def fewest_fused_pairs(
+    backend: str, weight_shape: Shape, height: int, width: int, dtype: torch.dtype, frozen: bool = False
+) -> float:
     """From how many pairs up the fusion layer's own kernels beat a convolution of the pairs' hidden maps."""
     outputs, channels, size, _ = weight_shape
     if size == 1:
         return 1
     for count in (1, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512):
         if spectral_pays(backend, Branch(1, size, 0, outputs), (count, height, width, channels), dtype):
-            return count
+            return min(count, FEWEST_FROZEN_PAIRS) if frozen else count
     return float("inf")
+
+
+def fusion_races(backend: str, size: int, dtype: torch.dtype) -> tuple[bool, int]:
+    """Whether PyTorch's products are a candidate for a fusion layer, and how many shapes of Triton's blocks are."""
+    return backend == "cpp" and size == 3, 3 if size == 1 and dtype != torch.float32 else 1

@@ -19,7 +19,7 @@ from ppmn_fast.inference.scorer import Scorer
 from ppmn_fast.models.seen import Seen
 from ppmn_fast.retrieval.shortlist import InMemory, shortlisted, with_neighbours
 
-MOST_PAIRS = 10**7  # that `ppmn evaluate` scores in full
+MOST_PAIRS = 10**7  # that the commands score in full
 LONG_SHORTLIST = 500  # beyond those
 SAMPLED_PAIRS = 2 * 10**6
 

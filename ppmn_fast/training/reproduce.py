@@ -14,7 +14,7 @@ from ppmn_fast.devices import pick_device, pick_dtype
 from ppmn_fast.files import PathLike, replacing, write_json
 from ppmn_fast.inference.model import PPMN, load
 from ppmn_fast.metrics import MEASURES
-from ppmn_fast.retrieval.evaluation import evaluate
+from ppmn_fast.retrieval.evaluation import evaluate, usual_shortlist
 from ppmn_fast.training.folder import RunFolder
 from ppmn_fast.training.processes import process_group, rank
 from ppmn_fast.training.run import train
@@ -104,10 +104,13 @@ def _models(name: str, rows: list[Row], results: list[dict[str, Any]]) -> dict[s
 
 
 def _tested(model: PPMN, run: RunFolder, rows: list[Row], dataset: Dataset, dtype: torch.dtype) -> dict[str, Any]:
-    scores, models = evaluate(model, dataset, dtype=dtype), {}
+    def scores_of(one: PPMN) -> dict[str, Any]:
+        return evaluate(one, dataset, shortlist=usual_shortlist(one, dataset), dtype=dtype)
+
+    scores, models = scores_of(model), {}
     for row in rows:
         kept = load(run.model_after(row.stage), model.score_weights.device, model.backend)
-        own = scores if kept.fingerprint() == model.fingerprint() else evaluate(kept, dataset, dtype=dtype)
+        own = scores if kept.fingerprint() == model.fingerprint() else scores_of(kept)
         models[row.name] = {rank: own[rank] for rank in RANKS}
     return scores | {"models": models}
 
