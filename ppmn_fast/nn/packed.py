@@ -87,10 +87,12 @@ class PackedLinear(PackedPyramid):
 
 
 class PackedExactLinear(PackedLinear):
-    """On a GPU it stays a matrix product, for cuDNN would round a convolution's inputs to TF32."""
+    """Off the CPU's kernel it stays a matrix product, for cuDNN would round a convolution's inputs to TF32."""
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x) if x.is_cpu else F.linear(x, self.weight.flatten(1), self.bias)
+        if x.is_cpu and self.backend != "reference":
+            return super().forward(x)
+        return F.linear(x, self.weight.flatten(1), self.bias)
 
 
 class PackedFusion(_Packed):
