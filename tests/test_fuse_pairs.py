@@ -68,15 +68,13 @@ def test_chosen_pairs_of_any_shape(kernel, shape, outputs, size, pool, pairs, sy
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_many_pairs_in_several_chunks_give_the_same_bits_twice(kernel, monkeypatch, size):
-    is_interpreted = (kernel.backend, kernel.device) == ("triton", "cpu")
     # Triton's 1x1 kernels need over 64 pairs to take two blocks. Its 3x3 ones take few pairs in a small chunk.
     for_triton = {1: (9, 8, (16, 2, 2), 16), 3: (4, 3, (16, 2, 2), 16)}[size]
     sizes, chunk_bytes = ((13, 11, (16, 10, 5), 256), 1 << 21) if kernel.backend == "cpp" else (for_triton, 1 << 13)
     monkeypatch.setattr(product_kernels(kernel.backend, 0), "CHUNK_BYTES", chunk_bytes)
     ours, plain, inputs, grad = problem(*sizes, size, 2, kernel)
     assert_as_accurate(ours, plain, inputs, grad, 4)
-    if not is_interpreted:  # which runs one block at a time
-        assert all(map(torch.equal, value_and_grads(ours, inputs, grad), value_and_grads(ours, inputs, grad)))
+    assert all(map(torch.equal, value_and_grads(ours, inputs, grad), value_and_grads(ours, inputs, grad)))
 
 
 @pytest.mark.parametrize("sample", ["paper", "light"])

@@ -102,6 +102,10 @@ def _passed_over(reason: str) -> Route:
     return Route("reference", f"the kernel is passed over: {reason}")
 
 
+def _warn(name: str, reason: str | None) -> None:
+    warnings.warn(f"a kernel is passed over for {name}: {reason}", stacklevel=3)
+
+
 def _under_cudnn(key: str) -> str:
     """These settings change PyTorch's speed, so each has choices of its own."""
     cudnn: Any = torch.backends.cudnn
@@ -154,8 +158,9 @@ class Chooser:
             if not stored.is_reference:
                 problem.results(stored)
         except LaunchError as error:
-            warnings.warn(f"a kernel is passed over for {problem.name}: it raised {first_line(error)}", stacklevel=2)
-            return _passed_over(f"it raised {first_line(error)}")
+            reason = f"it raised {first_line(error)}"
+            _warn(problem.name, reason)
+            return _passed_over(reason)
         except torch.OutOfMemoryError:  # the real call may need less
             pass
         return stored
@@ -165,7 +170,7 @@ class Chooser:
         try:
             faults = {route: fault(problem, route) for route in candidates}
             for reason in set(filter(None, faults.values())):
-                warnings.warn(f"a kernel is passed over for {problem.name}: {reason}", stacklevel=2)
+                _warn(problem.name, reason)
             if all(faults.values()):
                 return _passed_over(str(faults[candidates[0]]))
             route = self._race(problem, [route for route in candidates if not faults[route]])
@@ -187,7 +192,7 @@ class Chooser:
         instead = _passed_over(reason)
         with self._lock:
             for key in [key for key, chosen in self._ready.items() if chosen is route]:
-                warnings.warn(f"a kernel is passed over for {key}: {reason}", stacklevel=2)
+                _warn(key, reason)
                 self._ready[key] = instead
             for key in [key for key, chosen in self._run_choices.items() if chosen is route]:
                 self._pin(key, instead)
