@@ -8,6 +8,7 @@
 
 #include <functional>
 
+#include "code_products.h"
 #include "color_texture_maps.h"
 #include "max_pool.h"
 #include "norm_pool.h"
@@ -101,6 +102,9 @@ inline void bind(pybind11::module_& module) {
   });
   def("unit_rows", [](Address x, Index rows, Index length, float gain, float eps, Address out, int precision,
                       int threads) { IN_FLOATS(unit_rows(as<T>(x), rows, length, gain, eps, as<T>(out), threads)); });
+  def("code_products", [](Address codes, Index rows, Index length, Address vector, Address out, int, int threads) {
+    code_products(as<int8_t>(codes), rows, length, as<int16_t>(vector), as<int32_t>(out), threads);
+  });
   def("log_odds", [](Address logits, Address cosines, Address evidence, Address weights, float ceiling, float undecided,
                      Index count, Address out, int, int) {
     scores::log_odds(as<float>(logits), as<float>(cosines), as<float>(evidence), as<float>(weights), ceiling, undecided,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ppmn_fast import PPMN, Index, load, read_pictures, update_index
 from ppmn_fast.data.finding import find_pictures
 from ppmn_fast.data.synthetic import draw_person, write_people
-from ppmn_fast.retrieval import building, shortlist
+from ppmn_fast.retrieval import building, nearest, shortlist
 from ppmn_fast.retrieval.store import RowFile
 
 
@@ -55,6 +55,15 @@ def test_search_gives_the_models_scores(model, gallery, probes, tmp_path, monkey
     assert "0100" in best.path
     assert index.search(probes[0], threshold=(best.score + second.score) / 2)[0][0].path == best.path
     assert index.search(probes, threshold=1e3) == [[], []]
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_later_searches_of_a_large_index_equal_the_first(model, gallery, probes, tmp_path, monkeypatch, backend):
+    monkeypatch.setattr(nearest, "PART_ROWS", 5)
+    update_index(model, gallery, tmp_path / "index")
+    index = Index(tmp_path / "index", backend=backend)
+    first = index.search(probes[0], top=4, shortlist=4)
+    assert index.search(probes[0], top=4, shortlist=4) == first
 
 
 def test_a_model_with_no_embedding_scores_everything(gallery, probes, tmp_path):

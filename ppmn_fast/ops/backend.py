@@ -108,10 +108,11 @@ class Backend(NamedTuple):
 
 _CUDA = (torch.version.cuda or "13").split(".")[0]
 _PRODUCTS = ("pyramid_conv2d", "fuse_pairs")
+_FOR_INFERENCE = ("max_pool", "pixels", "unit_rows", "scores", "code_products")
 KERNELS = {
     "cpp": Backend(
         "cpu",
-        (*_PRODUCTS, "color_texture_maps", "norm_pool", "norm_peaks", "max_pool", "pixels", "unit_rows", "scores"),
+        (*_PRODUCTS, "color_texture_maps", "norm_pool", "norm_peaks", *_FOR_INFERENCE),
         "reinstall ppmn-fast with GCC or clang on the PATH",
     ),
     "triton": Backend("cuda", _PRODUCTS, "pip install triton"),

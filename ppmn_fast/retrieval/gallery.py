@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from ppmn_fast.inference.encoding import Encoding
 from ppmn_fast.inference.model import PPMN, restored
 from ppmn_fast.inference.scorer import Scorer
 from ppmn_fast.models import storage
+from ppmn_fast.retrieval.nearest import nearest_in_parts
 from ppmn_fast.retrieval.records import RecordFormat, Records
 from ppmn_fast.retrieval.shortlist import PROBES_AT_ONCE, ranked
 
@@ -42,8 +42,8 @@ class _Pictures:
     def __len__(self) -> int:
         return len(self.owners)
 
-    def embeddings(self) -> Iterable[Tensor]:
-        return [self.vectors[: len(self)]]
+    def nearest(self, embeddings: Tensor, count: int) -> Tensor:
+        return nearest_in_parts(embeddings, [self.vectors[: len(self)]], count)
 
     def fetch(self, numbers: Tensor) -> Encoding:
         return self.format.unpacked(self.records.rows(numbers.cpu().numpy()), self.model.device, self.model.dtype)

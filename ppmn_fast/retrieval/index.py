@@ -3,8 +3,9 @@
 import math
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +19,12 @@ from ppmn_fast.files import PathLike
 from ppmn_fast.inference.encoding import Encoding
 from ppmn_fast.inference.model import load
 from ppmn_fast.inference.scorer import Scorer
+from ppmn_fast.retrieval.nearest import Resident, nearest_in_parts
 from ppmn_fast.retrieval.records import RecordFormat, Records
 from ppmn_fast.retrieval.shortlist import DEFAULT_SHORTLIST, PROBES_AT_ONCE, ranked, ranked_for_one_person
 from ppmn_fast.retrieval.store import LIVE, DamagedIndexError, RowFile, Store
 from ppmn_fast.retrieval.thresholds import threshold_for
 
-RESIDENT_ROWS = 1 << 16  # embeddings that are compared at once, when they are in memory
 LISTING = np.dtype([("row", "i8"), ("maps_sum", "i8"), ("embedding_sum", "i8"), ("evidence", "f4")])
 
 
@@ -48,7 +49,7 @@ class _Listed:
         listing = database.execute(f"SELECT {columns} FROM pictures WHERE state = ? ORDER BY row", [LIVE])
         self.listing = np.fromiter(listing, LISTING)
         self.thresholds: dict[float, float] = {}
-        self._scans, self._resident = 0, list[Tensor]()
+        self._scans = 0
 
     def __len__(self) -> int:
         return len(self.listing)
@@ -58,18 +59,20 @@ class _Listed:
             values = self.vectors.read_checked(part["row"], part["embedding_sum"])["values"]
             yield torch.from_numpy(values).to(self.model.device)
 
-    def embeddings(self) -> Iterable[Tensor]:
-        """One search reads them part by part. From the second on, they stay in memory."""
+    def nearest(self, embeddings: Tensor, count: int) -> Tensor:
+        """One search reads the embeddings part by part. From the second on, they stay in memory."""
         self._scans += 1
         if self._scans == 1:
-            return self._scan()
-        if not self._resident:
-            width = self.format.embeddings["values"].shape[0]
-            whole, start = torch.empty(len(self), width, dtype=torch.float16, device=self.model.device), 0
-            for part in self._scan():
-                whole[start : start + len(part)], start = part, start + len(part)
-            self._resident = list(whole.split(RESIDENT_ROWS))
-        return self._resident
+            return nearest_in_parts(embeddings, self._scan(), count)
+        return self._resident.nearest(embeddings, count)
+
+    @cached_property
+    def _resident(self) -> Resident:
+        width = self.format.embeddings["values"].shape[0]
+        whole, start = torch.empty(len(self), width, dtype=torch.float16, device=self.model.device), 0
+        for part in self._scan():
+            whole[start : start + len(part)], start = part, start + len(part)
+        return Resident(whole, self.model.network.backend_for("code_products"))
 
     def fetch(self, numbers: Tensor) -> Encoding:
         part = self.listing[numbers.cpu().numpy()]

@@ -1,6 +1,5 @@
 """The embedding picks a few candidates for each probe, and the matcher ranks those."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from ppmn_fast.batching import spans
 from ppmn_fast.inference.encoding import Encoding
 from ppmn_fast.inference.scorer import Scorer
+from ppmn_fast.retrieval.nearest import best, merged, nearest_in_parts
 
 DEFAULT_SHORTLIST = 100
 PROBES_AT_ONCE = 256
@@ -23,8 +23,8 @@ class Candidates(Protocol):
 
     def __len__(self) -> int: ...
 
-    def embeddings(self) -> Iterable[Tensor]:
-        """All of them in order, part by part, on the model's device."""
+    def nearest(self, embeddings: Tensor, count: int) -> Tensor:
+        """The numbers, [Q, count], of the pictures with the highest cosines, on the model's device."""
 
     def fetch(self, numbers: Tensor) -> Encoding: ...
 
@@ -38,45 +38,18 @@ class InMemory:
     def __len__(self) -> int:
         return len(self.encoding)
 
-    def embeddings(self) -> Iterable[Tensor]:
-        return self.encoding.embedding.split(8192)
+    def nearest(self, embeddings: Tensor, count: int) -> Tensor:
+        return nearest_in_parts(embeddings, self.encoding.embedding.split(8192), count)
 
     def fetch(self, numbers: Tensor) -> Encoding:
         return self.encoding[numbers]
-
-
-def best(parts: Iterable[Tensor], count: int) -> tuple[Tensor, Tensor]:
-    """Each probe's highest scores and their numbers, from scores [Q, n] that come in parts. Ties keep their order."""
-    kept_scores, kept_numbers, start = [], [], 0
-    for part in parts:
-        scores, places = part.topk(min(count, part.shape[1]), 1)
-        kept_scores.append(scores)
-        kept_numbers.append(places + start)
-        start += part.shape[1]
-        if len(kept_scores) > 64:
-            kept_scores, kept_numbers = ([x] for x in _merged(kept_scores, kept_numbers, count))
-    return _merged(kept_scores, kept_numbers, count)
-
-
-def _merged(scores: list[Tensor], numbers: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
-    in_order, order = torch.cat(numbers, 1).sort(1)
-    ranked, order = torch.cat(scores, 1).gather(1, order).sort(dim=1, descending=True, stable=True)
-    return ranked[:, :count], in_order.gather(1, order[:, :count])
-
-
-def _cosines(embeddings: Tensor, candidates: Candidates) -> Iterator[Tensor]:
-    for part in candidates.embeddings():
-        if len(embeddings) == 1 and part.is_cpu:  # widening the gallery would cost more than the product
-            yield torch.mv(part, embeddings[0].to(part.dtype))[None].float()
-        else:
-            yield embeddings @ part.float().T
 
 
 def with_neighbours(embeddings: Tensor, candidates: Candidates, is_among_them: bool) -> Tensor:
     """Each embedding averaged with its nearest among the candidates."""
     means = []
     for part in embeddings.split(PROBES_AT_ONCE):
-        _, nearest = best(_cosines(part, candidates), NEIGHBOURS + 1 if is_among_them else NEIGHBOURS)
+        nearest = candidates.nearest(part, NEIGHBOURS + 1 if is_among_them else NEIGHBOURS)
         total = candidates.fetch(nearest.flatten()).embedding.unflatten(0, nearest.shape).sum(1)
         means.append(F.normalize(total if is_among_them else total + part))
     return torch.cat(means)
@@ -99,7 +72,7 @@ def shortlisted(
         raise ValueError("this model has no trained embedding, so it has no shortlist and cannot rerank")
     if rerank:
         probes = _reranked(probes, candidates, is_among_them=False)
-    _, nearest = best(_cosines(probes.embedding, candidates), count)
+    nearest = candidates.nearest(probes.embedding, count)
     # Pairs go in gallery order, so that each candidate is fetched once however many probes want it.
     numbers, order = nearest.flatten().sort()
     distinct, places = numbers.unique_consecutive(return_inverse=True)
@@ -120,7 +93,7 @@ def ranked(
     """Scores and numbers of each probe's best candidates, best first. Without a shortlist, every one is scored."""
     if rerank or (shortlist is not None and model.has_embedding):
         scores, numbers = shortlisted(model, probes, candidates, max(shortlist or len(candidates), top), rerank=rerank)
-        return _merged([scores], [numbers], top)
+        return merged([scores], [numbers], top)
     groups = torch.arange(len(candidates), device=model.device).split(GROUP_BYTES // model.bytes_per_side)
     return best((model.score(probes, candidates.fetch(numbers)) for numbers in groups), top)
 
@@ -133,7 +106,7 @@ def ranked_for_one_person(
     if rerank:
         probes = _reranked(probes, candidates, is_among_them=False)
     if shortlist is not None and model.has_embedding:
-        wanted = best(_cosines(probes.embedding.mean(0, keepdim=True), candidates), max(shortlist, top))[1][0]
+        wanted = candidates.nearest(probes.embedding.mean(0, keepdim=True), max(shortlist, top))[0]
 
     def mean_scores(numbers: Tensor) -> Tensor:
         fetched = candidates.fetch(numbers)
