@@ -95,7 +95,7 @@ def variants(request):
     return lambda function: [function] + [torch.compile(function, dynamic=False)] * compiling
 
 
-def _check(name, theirs, ours, precision, is_part):
+def check_result(name, theirs, ours, precision, is_part):
     """A peer that does a part of the work gives the first rows of our result."""
     results = [x if isinstance(x, tuple | list) else [x] for x in (theirs, ours)]
     for number, (peer, mine) in enumerate(zip(results[0][: 1 if is_part else None], results[1])):
@@ -136,7 +136,7 @@ def race(benchmark):
         expected = ours()
         for name in results.keys() - NO_RESULT if precision else ():
             for result in results[name]:
-                _check(name, result, expected, precision, share.get(name, 1) < 1)
+                check_result(name, result, expected, precision, share.get(name, 1) < 1)
         results.clear()
         seconds = seconds_of_each([form for forms in sides.values() for form in forms])
         best = {name: min(map(seconds.get, forms)) / share.get(name, 1) for name, forms in sides.items()}

@@ -12,6 +12,7 @@ PEERS = {
     "tuned": "Tuned PyTorch",
     "openvino": "OpenVINO",
     "onnx_runtime": "ONNX Runtime",
+    "float_runtime": "The faster runtime in float",
     "bincount": "Eager `bincount`",
     "our_algorithm": "Our algorithm in PyTorch",
     "as_written": "As written",

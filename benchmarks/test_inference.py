@@ -1,5 +1,6 @@
 """A frozen model against tuned PyTorch and against the runtimes. Each peer takes its best batch size."""
 
+from collections import defaultdict
 from functools import cache, partial
 
 import pytest
@@ -22,6 +23,15 @@ def exported(tmp_path_factory):
     return cache(lambda name: export_onnx(model(**MODELS[name]), tmp_path_factory.mktemp(name)))
 
 
+def runtime_peers(precision):
+    """Each runtime's side, function and precision. int8 also meets the faster of them in the default float."""
+    if GPU:
+        return []
+    alike = [(side, runtime, precision) for side, runtime in RUNTIMES.items()]
+    in_float = [("float_runtime", runtime, DTYPES[0]) for runtime in RUNTIMES.values()]
+    return alike + in_float if precision == "int8" else alike
+
+
 def embeddings_in_batches(encode, images, batch):
     return torch.cat([encode(part)[-1] for part in images.split(batch)])
 
@@ -32,15 +42,15 @@ def test_encode(race, variants, exported, count, precision):
     """Every side makes the maps and the embedding. The embedding is what is compared."""
     dtype, images = getattr(torch, precision), pictures(count)
     ours, part = model(**DEFAULT).freeze(dtype), images[: max(PEER_BATCHES) * 2]
-    batches, sides = {min(batch, count) for batch in PEER_BATCHES}, {}
+    batches, sides = {min(batch, count) for batch in PEER_BATCHES}, defaultdict(list)
     if precision != "int8":
         encoders = peers.with_each_conv([peers.Encoder(plain_model(**DEFAULT).freeze(dtype))])
         encoders += variants(encoders[0])[1:]
         sides["tuned"] = [partial(embeddings_in_batches, one, part, batch) for one in encoders for batch in batches]
-    for name, runtime in {}.items() if GPU else RUNTIMES.items():
+    for name, runtime, theirs in runtime_peers(precision):
         planar = part.contiguous()
-        encoders = {batch: runtime(exported("default")[0], [planar[:batch]], precision) for batch in batches}
-        sides[name] = [partial(embeddings_in_batches, one, planar, batch) for batch, one in encoders.items()]
+        encoders = {batch: runtime(exported("default")[0], [planar[:batch]], theirs) for batch in batches}
+        sides[name] += [partial(embeddings_in_batches, one, planar, batch) for batch, one in encoders.items()]
     race(
         "Encoding with the default model",
         f"{count} at once, {precision}",
@@ -80,7 +90,7 @@ def test_score(race, variants, exported, name, probes, gallery, precision):
     # A peer's time is linear in the probes, so on a CPU it scores a few.
     part = probes if GPU else min(probes, 16 if name == "default" else 4)
     shapes = [(1, gallery)] if probes == 1 else [(part // 4, gallery), (part, gallery // 4)]
-    sides = {}
+    sides = defaultdict(list)
     if precision != "int8":
         plain = plain_model(**MODELS[name]).freeze(dtype)
         matchers = {"tuned": peers.with_each_conv([peers.Matcher(plain, a[:1], b[:1])])}
@@ -92,8 +102,8 @@ def test_score(race, variants, exported, name, probes, gallery, precision):
             sides[side] = [partial(in_parts, form, *inputs, *shape) for form in forms for shape in shapes]
     if not GPU:
         inputs = [peers.as_exported(x, side) for x, side in zip((a[:part], b), SIDES)]
-        for side, runtime in RUNTIMES.items():
-            sides[side] = [runtime_scores(runtime, exported(name)[1], precision, *inputs, *shape) for shape in shapes]
+        for side, runtime, theirs in runtime_peers(precision):
+            sides[side] += [runtime_scores(runtime, exported(name)[1], theirs, *inputs, *shape) for shape in shapes]
     table = "Scoring with the default model" if name == "default" else "Scoring with the paper's head on one stream"
     share = dict.fromkeys(sides, part / probes)
     race(table, f"{probes} x {gallery}, {precision}", lambda: ours.score(a, b), precision, share, **sides)

@@ -30,7 +30,7 @@ def test_norm_peaks(race, variants, images, channels):
     arguments = x, weight, Norm(torch.zeros(1024), torch.ones(1024), gain, shift, 0.1, 1e-5), 10
     forms = calls([norm_peaks], *arguments, "auto") + calls(variants(norm_peaks), *arguments, "reference")
     ours, *tuned = (with_backward(form, [x, weight, gain, shift]) for form in forms)
-    case = f"1,024 detectors' peaks on {images} of {channels}x10x5, {DTYPES[0]}, forward and backward"
+    case = f"1,024 features' peaks on {images} of {channels}x10x5, {DTYPES[0]}, forward and backward"
     race("Pools", case, ours, DTYPES[0], tuned=tuned, reference=tuned[0])
 
 

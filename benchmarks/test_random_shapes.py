@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from benchmarks.cases import DTYPES, calls, with_backward
-from benchmarks.conftest import DEVICE, seconds_of_each
+from benchmarks.conftest import DEVICE, check_result, seconds_of_each
 from ppmn_fast import accelerate, explain
 
 COUNT, SLOWEST_ALLOWED = 200, 0.95
@@ -49,6 +49,7 @@ def test_random_shapes(note, dtype):
             ],
         }
         for name, forms in works.items():
+            check_result(f"{name} of {plain}", forms[1](), forms[0](), dtype, is_part=False)
             ours, theirs = seconds_of_each(forms, 0.02).values()
             if theirs / ours < SLOWEST_ALLOWED:  # a second look, so that a slow spell of the machine does not count
                 ours, theirs = seconds_of_each(forms, 0.2).values()

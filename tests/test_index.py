@@ -9,10 +9,10 @@ from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppmn_fast import PPMN, Index, load, read_pictures, update_index
+from ppmn_fast import PPMN, Index, last_backends, load, read_pictures, update_index
 from ppmn_fast.data.finding import find_pictures
 from ppmn_fast.data.synthetic import draw_person, write_people
-from ppmn_fast.retrieval import building, nearest, shortlist
+from ppmn_fast.retrieval import building, shortlist
 from ppmn_fast.retrieval.store import RowFile
 
 
@@ -57,13 +57,13 @@ def test_search_gives_the_models_scores(model, gallery, probes, tmp_path, monkey
     assert index.search(probes, threshold=1e3) == [[], []]
 
 
-@pytest.mark.parametrize("backend", ["auto", "reference"])
-def test_later_searches_of_a_large_index_equal_the_first(model, gallery, probes, tmp_path, monkeypatch, backend):
-    monkeypatch.setattr(nearest, "PART_ROWS", 5)
+@pytest.mark.parametrize("backend", ["cpp", "reference"])
+def test_later_searches_equal_the_first(model, gallery, probes, tmp_path, backend):
     update_index(model, gallery, tmp_path / "index")
     index = Index(tmp_path / "index", backend=backend)
     first = index.search(probes[0], top=4, shortlist=4)
     assert index.search(probes[0], top=4, shortlist=4) == first
+    assert last_backends()["code_products"] == backend
 
 
 def test_a_model_with_no_embedding_scores_everything(gallery, probes, tmp_path):

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ppmn_fast import last_backends
 from ppmn_fast.ops.code_products import code_products
 from ppmn_fast.retrieval import nearest
 
@@ -21,9 +22,8 @@ def test_code_products_refuse_other_shapes():
         code_products(torch.zeros(3, 8, dtype=torch.int8), torch.zeros(9, dtype=torch.int16))
 
 
-@given(spread=st.sampled_from([0, 0.01, 0.1, 100]), count=st.integers(1, 120), has_signs_only=st.booleans())
+@given(spread=st.sampled_from([0, 0.01, 0.1, 100]), count=st.integers(1, 320), has_signs_only=st.booleans())
 def test_the_rough_pass_changes_no_result(monkeypatch, spread, count, has_signs_only):
-    monkeypatch.setattr(nearest, "PART_ROWS", 100)
     monkeypatch.setattr(nearest, "CODED_ROWS", 64)
     values = torch.randn(512) + spread * torch.randn(301, 512)
     values = F.normalize(values.sign() if has_signs_only else values)  # equal sizes give the largest sums
@@ -46,3 +46,12 @@ def test_a_row_is_kept_when_all_its_values_round_against_it():
 def test_the_rough_pass_rules_out_most_strangers():
     values = F.normalize(torch.randn(5000, 512))
     assert 10 <= len(nearest.Resident(values[1:].half(), "cpp").contenders(values[0], 10)) < 200
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(65_536, "reference"), (65_537, "cpp")])
+def test_only_repeated_searches_among_many_take_the_rough_pass(rows, expected):
+    values = F.normalize(torch.randn(rows, 16))
+    resident = nearest.Resident(values.half(), "auto")
+    for backend in ("reference", expected):
+        assert 7 in resident.nearest(values[7:8], 3)
+        assert last_backends()["code_products"] == backend

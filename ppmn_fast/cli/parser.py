@@ -93,7 +93,8 @@ def parser() -> Parser:
         "--shortlist",
         type=int,
         metavar="K",
-        help="match only the K nearest by embedding; 0 is all (default: all, or 500 past 10 million pairs)",
+        help="match only the K nearest by embedding; 0 is all "
+        "(default: all, 500 past 10 million pairs, or 100 with --rerank)",
     )
 
     reproduce = command("reproduce", "train and test over the splits, beside the paper's figures")

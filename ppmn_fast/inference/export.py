@@ -64,7 +64,10 @@ def _write(module: nn.Module, inputs: dict[str, tuple[Tensor, str]], outputs: li
 
 
 def export_onnx(model: PPMN, out: PathLike) -> list[Path]:
-    """Writes out/encoder.onnx and out/matcher.onnx, in float32 and for any batch size."""
+    """Writes out/encoder.onnx and out/matcher.onnx, in float32 and for any batch size.
+
+    Example: encoder_path, matcher_path = export_onnx(load("runs/mine"), "exported/")
+    """
     if not importlib.util.find_spec("onnxscript"):
         raise ImportError("export needs the onnx extra; pip install onnx onnxscript")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

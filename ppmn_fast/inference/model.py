@@ -57,30 +57,45 @@ class PPMN(Network):
         set_backend(self, backend)
 
     def encode(self, images: Pictures, side: str = "both") -> Encoding:
-        """What `score` needs of each picture. See Scorer.encode."""
+        """What `score` needs of each picture. side="probe" or "gallery" makes half, and "none" just the embedding.
+
+        Example: model.score(["probe.jpg"], model.encode(["a.jpg", "b.jpg"], "gallery"))
+        """
         images = listed(images)
         return self._scorer([images]).encode(images, side)
 
     def embed(self, pictures: Any, boxes: Any = None, bgr: bool = False) -> Tensor:
-        """float32 [N, 512] of pictures, or of a frame's boxes. See Scorer.embed."""
+        """float32 [N, 512] of pictures, or of boxes [N, 4] as x1, y1, x2, y2 in a uint8 frame [H, W, 3].
+
+        Example: model.embed(frame_from_opencv, [[10, 20, 90, 180]], bgr=True)
+        """
         pictures = listed(pictures) if boxes is None else pictures
         return self._scorer([pictures] if boxes is None else []).embed(pictures, boxes, bgr)
 
     def score(self, probes: Inputs, gallery: Inputs, by: str = "both") -> Tensor:
-        """Log-odds [Q, G], in bounded memory. See Scorer.score."""
+        """Log-odds [Q, G], in bounded memory. by="matcher" gives the logit, and "embedding" the cosine.
+
+        Example: model.score(["probe.jpg"], ["a.jpg", "b.jpg"]).argmax(1)
+        """
         a, b = _listed(probes), _listed(gallery)
         return self._scorer([a, b], len(a) * len(b)).score(a, b, by)
 
     def score_pairs(
         self, probes: Inputs, gallery: Inputs, probe_indices: Any, gallery_indices: Any, by: str = "both"
     ) -> Tensor:
-        """Log-odds [N] of chosen pairs. See Scorer.score_pairs."""
+        """Log-odds [N] of chosen pairs, at the cost of those alone.
+
+        Example: model.score_pairs(probes, gallery, [0, 0, 1], [4, 7, 7])
+        """
         a, b = _listed(probes), _listed(gallery)
         scorer = self._scorer([a, b], torch.as_tensor(probe_indices).numel())
         return scorer.score_pairs(a, b, probe_indices, gallery_indices, by)
 
     def freeze(self, dtype: torch.dtype | None = None) -> FrozenPPMN:
-        """A snapshot for inference, its weights folded and packed once. By default dtype follows autocast."""
+        """A snapshot for inference, its weights folded and packed once. By default dtype follows autocast.
+
+        Example: model.freeze(torch.int8).embed(["a.jpg"])
+        """
         return FrozenPPMN(self, dtype or working_dtype(self.score_weights))
 
     def fingerprint(self) -> str:
@@ -88,6 +103,10 @@ class PPMN(Network):
         return storage.digest(self)
 
     def save(self, path: PathLike) -> None:
+        """Writes the one file that `load` reads.
+
+        Example: model.save("mine.safetensors")
+        """
         save_tensors(path, "model", storage.FORMAT_VERSION, *storage.stored(self))
 
     def _scorer(self, inputs: Sequence[Any], pairs: int = 0) -> Scorer:

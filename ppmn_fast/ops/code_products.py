@@ -9,8 +9,8 @@ from ppmn_fast.ops.dispatch import choose, noted
 NAME = "code_products"
 
 
-def has_kernel(device: torch.device, backend: str) -> bool:
-    return not choose(NAME, backend, device, torch.float32).is_reference
+def has_kernel(device: torch.device, backend: str, objection: str | None) -> bool:
+    return not noted(NAME, choose(NAME, backend, device, torch.float32, objection)).is_reference
 
 
 def code_products(codes: Tensor, vector: Tensor, backend: str = "auto") -> Tensor:

@@ -118,6 +118,13 @@ def against_norm_peaks(x: Tensor, weight: Tensor) -> str | None:
     return "there are too few positions to repay the products among the weights"
 
 
+def against_code_products(rows: int, single_probes: int) -> str | None:
+    """Of an 8-bit copy of an index's embeddings. `single_probes` counts the searches that could have used one."""
+    if rows <= 1 << 16:
+        return "there are too few embeddings to repay a rough pass"
+    return "one search does not repay the copy" if single_probes < 2 else None
+
+
 def pools_in_parts(x: Tensor) -> bool:
     """Whether a frozen convolution and its pool take a few pictures at a time, so that large maps stay in the cache."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or x.is_cuda:

@@ -3,9 +3,9 @@
 import math
 import os
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,7 +49,8 @@ class _Listed:
         listing = database.execute(f"SELECT {columns} FROM pictures WHERE state = ? ORDER BY row", [LIVE])
         self.listing = np.fromiter(listing, LISTING)
         self.thresholds: dict[float, float] = {}
-        self._scans = 0
+        self._scans, self._lock = 0, threading.Lock()
+        self._resident: Resident | None = None
 
     def __len__(self) -> int:
         return len(self.listing)
@@ -60,14 +61,16 @@ class _Listed:
             yield torch.from_numpy(values).to(self.model.device)
 
     def nearest(self, embeddings: Tensor, count: int) -> Tensor:
-        """One search reads the embeddings part by part. From the second on, they stay in memory."""
+        """The first call reads the embeddings part by part. From the second on, they stay in memory."""
         self._scans += 1
         if self._scans == 1:
             return nearest_in_parts(embeddings, self._scan(), count)
+        with self._lock:  # or each thread would read its own copy
+            if self._resident is None:
+                self._resident = self._read_whole()
         return self._resident.nearest(embeddings, count)
 
-    @cached_property
-    def _resident(self) -> Resident:
+    def _read_whole(self) -> Resident:
         width = self.format.embeddings["values"].shape[0]
         whole, start = torch.empty(len(self), width, dtype=torch.float16, device=self.model.device), 0
         for part in self._scan():
