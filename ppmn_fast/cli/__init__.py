@@ -10,7 +10,8 @@ from ppmn_fast.cli.text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(parser().parse_args(arguments))
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = vars(parser(arguments).parse_args(arguments))
     gc.set_threshold(100_000)  # importing torch otherwise spends a third of its time on collecting nothing
     try:
         from ppmn_fast.cli import commands  # after parsing, so that --help does not wait for torch

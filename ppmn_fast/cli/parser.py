@@ -1,11 +1,10 @@
 """The command line. It must not import torch."""
 
 import argparse
-from dataclasses import fields
+from collections.abc import Sequence
 from typing import NoReturn
 
 from ppmn_fast.data.benchmarks import DATASETS
-from ppmn_fast.training.settings import RECIPES, ModelSettings, Settings
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,6 +19,10 @@ def _add_dataset(command: Parser, required: bool = True) -> None:
 
 
 def _add_training(command: Parser) -> None:
+    from dataclasses import fields
+
+    from ppmn_fast.training.settings import RECIPES, ModelSettings, Settings
+
     _add_dataset(command)
     command.add_argument("--out", required=True, metavar="RUN", help="the run's folder")
     command.add_argument(
@@ -46,7 +49,8 @@ def _add_training(command: Parser) -> None:
             added[one.name] = group.add_argument(flag, type=kind, choices=choices, metavar=metavar, help=meaning)
 
 
-def parser() -> Parser:
+def parser(arguments: Sequence[str]) -> Parser:
+    """The training flags are slow to build, so a command gets them only if `arguments` name it."""
     top = Parser(prog="ppmn", description="Person re-identification with MC-PPMN.")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -72,7 +76,8 @@ def parser() -> Parser:
     command("info", "list the back ends, and whether each works here")
 
     train = command("train", "train a model, and write RUN/model.safetensors")
-    _add_training(train)
+    if "train" in arguments:
+        _add_training(train)
     train.add_argument("--split", type=int, metavar="K", help="which people are held out, from 0 (default: 0)")
 
     evaluate = command("evaluate", "measure a model on test people that it has not seen", model=True, infers=True)
@@ -98,7 +103,8 @@ def parser() -> Parser:
     )
 
     reproduce = command("reproduce", "train and test over the splits, beside the paper's figures")
-    _add_training(reproduce)
+    if "reproduce" in arguments:
+        _add_training(reproduce)
     reproduce.add_argument("--splits", type=int, metavar="N", help="(default: 10)")
 
     index = command(
